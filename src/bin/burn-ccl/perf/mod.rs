@@ -1,0 +1,135 @@
+//! `burn-ccl perf`: times and checks a collective.
+
+mod case;
+mod check;
+mod measure;
+mod options;
+mod plot;
+mod report;
+mod subject;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use burn::tensor::{bf16, f16};
+use burn_ccl::{Communicator, Handle};
+
+use self::case::Case;
+use self::check::Sample;
+pub use self::options::Options;
+use self::options::{DataType, name};
+use self::report::Row;
+use self::subject::Setup;
+use crate::Result;
+
+pub fn main(options: Options) -> Result<ExitCode> {
+    options.sizes()?;
+    let mut ranks = Communicator::connect(&options.config()?)?.into_iter();
+    let threads = (0..options.threads).map(|_| {
+        let (ranks, options) =
+            (Vec::from_iter(ranks.by_ref().take(options.ranks_per_thread)), options.clone());
+        std::thread::Builder::new().spawn(move || drive(ranks, options))
+    });
+    let threads = threads.collect::<io::Result<Vec<_>>>()?;
+    let outcomes: Vec<_> = threads
+        .into_iter()
+        .map(|thread| thread.join().unwrap_or(Err("a rank panicked".into())))
+        .collect();
+    outcomes.into_iter().collect::<Result<()>>().map(|()| ExitCode::SUCCESS)
+}
+
+/// Runs the first rank on this thread, and any others as non-blocking calls.
+fn drive(mut ranks: Vec<Communicator>, options: Options) -> Result<()> {
+    let start = |comm: Communicator| {
+        let options = options.clone();
+        comm.start(move |comm| Ok(sweep(comm, &options)))
+    };
+    let others: Vec<_> = ranks.drain(1..).map(start).collect();
+    sweep(&ranks.remove(0), &options)?;
+    others.into_iter().map(Handle::wait).try_for_each(|outcome| outcome?)
+}
+
+/// One rank's part in the whole table.
+fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
+    let (rank, size, collective) = (comm.rank(), comm.size(), options.collective);
+    let (roots, sizes) = (options.roots(size)?, options.sizes()?);
+    let mut out: Box<dyn Write> =
+        if rank == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
+    let title = format!(
+        "{} of {}, {size} ranks",
+        name(collective),
+        if options.tensor { "tensors" } else { "slices" }
+    );
+    if !options.json {
+        report::write_head(&mut out, &title)?;
+    }
+
+    let mut rows = Vec::new();
+    for data_type in options.data_types() {
+        for (op_name, op) in options.operators() {
+            for (&root, &bytes) in
+                roots.iter().flat_map(|root| sizes.iter().map(move |bytes| (root, bytes)))
+            {
+                let case = Case { collective, count: 0, op, root, rank, size };
+                let mut row = Row {
+                    case,
+                    bytes,
+                    data_type: name(data_type),
+                    op: op_name.clone(),
+                    measurements: [None; 2],
+                };
+                typed(data_type)(&mut row, comm, options)?;
+                if options.json {
+                    row.write_json(&mut out)?
+                } else {
+                    row.write_line(&mut out)?
+                }
+                rows.push(row);
+            }
+        }
+    }
+
+    let wrong = rows.iter().filter_map(Row::wrong).sum();
+    if !options.json {
+        report::write_foot(&mut out, &rows, wrong)?;
+    }
+    if let Some(path) = options.plot.as_ref().filter(|_| rank == 0) {
+        std::fs::write(path, plot::draw(&rows, &title)?)
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    }
+    if wrong == 0 { Ok(()) } else { Err(format!("{wrong} elements were wrong").into()) }
+}
+
+fn typed(data_type: DataType) -> fn(&mut Row, &Communicator, &Options) -> Result<()> {
+    match data_type {
+        DataType::Int8 => fill::<i8>,
+        DataType::Uint8 => fill::<u8>,
+        DataType::Int16 => fill::<i16>,
+        DataType::Uint16 => fill::<u16>,
+        DataType::Int32 => fill::<i32>,
+        DataType::Uint32 => fill::<u32>,
+        DataType::Int64 => fill::<i64>,
+        DataType::Uint64 => fill::<u64>,
+        DataType::Half => fill::<f16>,
+        DataType::Bfloat16 => fill::<bf16>,
+        DataType::Double => fill::<f64>,
+        DataType::Float | DataType::All => fill::<f32>,
+    }
+}
+
+/// Rounds the row's size down to whole elements and blocks, and measures it.
+fn fill<T: Sample>(row: &mut Row, comm: &Communicator, options: &Options) -> Result<()> {
+    let blocks = if options.collective.has_blocks() { comm.size() } else { 1 };
+    row.case.count = row.bytes / size_of::<T>() / blocks * blocks;
+    row.bytes = row.case.count * size_of::<T>();
+    for in_place in [false, true] {
+        if !options.json || in_place == options.collective.is_usually_in_place() {
+            let setup = Setup { comm, case: row.case, in_place, shared: options.shared > 0 };
+            if let Some(mut subject) = setup.subject::<T>(options.tensor)? {
+                row.measurements[usize::from(in_place)] =
+                    Some(measure::measure(&mut *subject, comm, options)?);
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! Without signals, the console gives Ctrl-C to every rank itself, and stopping means killing.
+
+use std::io;
+use std::process::{Child, Command, ExitStatus};
+
+#[derive(Clone, Copy)]
+pub enum Stop {
+    Ask,
+    Kill,
+}
+
+pub fn isolate(command: &mut Command) -> &mut Command {
+    command
+}
+
+pub fn stop(child: &mut Child, _: Stop) {
+    let _ = child.kill();
+}
+
+pub fn status_code(status: ExitStatus) -> u8 {
+    status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
+}
+
+pub struct Signals;
+
+impl Signals {
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self)
+    }
+
+    pub fn forward<'a>(&mut self, _: impl Iterator<Item = &'a Child>) {}
+}

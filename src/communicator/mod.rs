@@ -1,0 +1,218 @@
+//! [`Communicator`]: one rank's handle on its group. Each family of calls has a file.
+
+mod blocks;
+mod buffer;
+mod formation;
+mod group;
+mod handle;
+mod lane;
+mod lifeline;
+mod messages;
+mod shared;
+mod split;
+mod values;
+mod whole;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+pub use self::blocks::Counts;
+pub(crate) use self::buffer::View;
+pub use self::buffer::{Buffer, Slices};
+pub(crate) use self::formation::Seats;
+use self::group::Group;
+pub use self::handle::Handle;
+use self::lane::{Lane, Route};
+pub use self::shared::SharedSlice;
+use crate::config::CollectiveConfig;
+use crate::error::{CollectiveError, Result};
+use crate::executor::{Call, Watch, complete};
+use crate::health::{CallNumber, Notice, Recorder};
+use crate::rank::Rank;
+
+/// One rank of a group.
+///
+/// Every rank must make the same collective calls in the same order. If they do not, or if one
+/// dies, the others get an error that names it.
+///
+/// A clone is the same rank. The rank leaves its group once all clones have been dropped and its
+/// non-blocking calls have ended, or when the process exits.
+///
+/// ```
+/// use burn_ccl::{Communicator, ReduceOperation};
+///
+/// let ranks = Communicator::threads(3)?;
+/// std::thread::scope(|scope| {
+///     for comm in ranks {
+///         scope.spawn(move || {
+///             let mut value = [comm.rank() as i32];
+///             comm.all_reduce(&mut value, ReduceOperation::Sum).unwrap();
+///             assert_eq!(value, [0 + 1 + 2]);
+///         });
+///     }
+/// });
+/// # Ok::<(), burn_ccl::CollectiveError>(())
+/// ```
+#[derive(Clone)]
+pub struct Communicator(Arc<Member>);
+
+struct Member {
+    rank: Rank,
+    /// The rank's position among those of its process.
+    thread: usize,
+    /// Unique within the process.
+    serial: u64,
+    collectives: Lane,
+    /// To each rank, then from each rank.
+    messages: Vec<OnceLock<Box<Lane>>>,
+    /// Set by the first call that fails. The links are then in no state for another.
+    failure: OnceLock<CollectiveError>,
+    group: Arc<Group>,
+}
+
+impl Communicator {
+    /// Joins the group that the `BURN_CCL_*` variables describe, and waits until all have. Without
+    /// them, this process is a group of one.
+    pub fn from_env() -> Result<Self> {
+        Self::with_config(&CollectiveConfig::default())
+    }
+
+    /// Like [`from_env`](Self::from_env), with `config` taking precedence.
+    pub fn with_config(config: &CollectiveConfig) -> Result<Self> {
+        if config.devices() > 1 {
+            let reason = "several devices need a communicator each: call `Communicator::connect`";
+            return Err(CollectiveError::Config(reason.into()));
+        }
+        Ok(Self::connect(config)?.remove(0))
+    }
+
+    /// A group of `size` ranks within this process, in rank order.
+    pub fn threads(size: usize) -> Result<Vec<Self>> {
+        Self::connect(&CollectiveConfig::default().with_num_nodes(1).with_num_devices(size))
+    }
+
+    /// Joins a group with [one rank for each device](CollectiveConfig::with_num_devices) of this
+    /// process, and returns them in rank order.
+    pub fn connect(config: &CollectiveConfig) -> Result<Vec<Self>> {
+        let settings = config.settings()?;
+        let seats = Seats::Counted((0..config.devices() as u64).collect());
+        Self::form(settings, config.launch()?, seats, &|| None)
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.rank.index()
+    }
+
+    /// How many ranks the group has.
+    pub fn size(&self) -> usize {
+        self.0.group.topology.size()
+    }
+
+    /// The peer id of every rank.
+    pub(crate) fn ids(&self) -> &[u64] {
+        &self.0.group.ids
+    }
+
+    /// Runs a collective call. Every collective comes through here.
+    pub(crate) fn execute(&self, call: &Call) -> Result<()> {
+        let mut executor = self.enter(&self.0.collectives)?;
+        let number = self.0.recorder().record(call.signature);
+        let watch = self.watch(Some(number));
+        let outcome = match watch.doom() {
+            Some(error) => Err(error),
+            None => complete(&mut [executor.start(call, number)], &watch),
+        };
+        outcome.map_err(|error| self.0.fail(number, error))
+    }
+
+    fn enter<'a>(&self, lane: &'a Lane) -> Result<lane::Turn<'a>> {
+        lifeline::note_use(&self.0);
+        let turn = lane.turn();
+        self.0.failure.get().cloned().map_or(Ok(turn), Err)
+    }
+
+    fn watch(&self, call: Option<CallNumber>) -> Watch<'_> {
+        let group = &self.0.group;
+        let timeout = group.settings.call_timeout;
+        Watch { rank: self.0.rank, health: &group.health, call, timeout, spins: group.spins }
+    }
+
+    /// Fails the group over this rank's arguments. Were only this rank told, the others would take
+    /// its next call for this one.
+    pub(crate) fn invalid(&self, reason: impl Into<String>) -> CollectiveError {
+        self.abort(CollectiveError::InvalidCall { rank: self.rank(), reason: reason.into() })
+    }
+
+    /// Fails the group from this rank's next call on.
+    pub(crate) fn abort(&self, error: CollectiveError) -> CollectiveError {
+        drop(self.0.collectives.turn());
+        self.0.abort(error)
+    }
+
+    /// Checks a rank that the caller names as its `role`.
+    pub(crate) fn named(&self, role: &str, rank: usize) -> Result<Rank> {
+        match rank < self.size() {
+            true => Ok(Rank::new(rank)),
+            false => Err(self
+                .invalid(format!("its {role} is {rank}, but the group has {} ranks", self.size()))),
+        }
+    }
+}
+
+impl Member {
+    fn new(group: Arc<Group>, thread: usize, rank: Rank) -> Self {
+        Self {
+            rank,
+            thread,
+            serial: lifeline::next_serial(),
+            collectives: Lane::new(&group, rank, Route::Collectives),
+            messages: (0..2 * group.topology.size()).map(|_| OnceLock::new()).collect(),
+            failure: OnceLock::new(),
+            group,
+        }
+    }
+
+    fn recorder(&self) -> &Recorder {
+        self.group.health.recorder(self.thread)
+    }
+
+    #[cold]
+    fn fail(&self, from: CallNumber, error: CollectiveError) -> CollectiveError {
+        let error = self.failure.get_or_init(|| error).clone();
+        self.group.health.publish(Notice::Fault { from, error: error.clone() });
+        error
+    }
+
+    fn abort(&self, error: CollectiveError) -> CollectiveError {
+        self.fail(self.recorder().calls() + 1, error)
+    }
+
+    fn panicked(&self) -> CollectiveError {
+        self.abort(CollectiveError::Lost { rank: self.rank.index(), cause: "it panicked".into() })
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.panicked();
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.group.health.publish(Notice::Left { rank: self.rank, calls: self.recorder().calls() });
+        self.group.segments().for_each(|segment| segment.close(self.rank));
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish()
+    }
+}

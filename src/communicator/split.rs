@@ -1,0 +1,62 @@
+//! Subgroups. Each is a group of its own, with its own links and orchestrator, so it works at the
+//! same time as its parent and outlives it.
+
+use super::{Communicator, Seats};
+use crate::config::Launch;
+use crate::error::Result;
+use crate::rank::Rank;
+use crate::signature::{Collective, Signature};
+
+impl Communicator {
+    /// Divides the group into one subgroup for each `color`. Within one, ranks are ordered by
+    /// `key`, then by their rank here. Every rank must call this.
+    ///
+    /// ```
+    /// # let comm = burn_ccl::Communicator::from_env()?;
+    /// let pair = comm.split(comm.rank() / 2, comm.rank())?;
+    /// assert_eq!(pair.rank(), comm.rank() % 2);
+    /// # Ok::<(), burn_ccl::CollectiveError>(())
+    /// ```
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let (group, signature) = (&self.0.group, Signature::new(Collective::Split));
+        let wishes = self.share(signature, &(color, key))?;
+        let mut ranks: Vec<_> =
+            Rank::all(self.size()).filter(|rank| wishes[rank.index()].0 == color).collect();
+        ranks.sort_by_key(|rank| wishes[rank.index()].1);
+
+        let process = |rank: Rank| group.topology.place(rank).process;
+        let mut processes: Vec<_> = ranks.iter().map(|&rank| process(rank)).collect();
+        processes.sort_unstable();
+        processes.dedup();
+        let fellows = (0u64..)
+            .zip(ranks.iter().copied())
+            .filter(|&(_, rank)| process(rank) == process(self.0.rank));
+        let (ids, fellows): (Vec<_>, Vec<_>) = fellows.unzip();
+
+        let network = group.network.as_ref().filter(|_| processes.len() > 1);
+        let hosted = network
+            .filter(|_| ranks[0] == self.0.rank)
+            .map(|network| network.switchboard.host_meeting());
+        let hosted = hosted.transpose().map_err(|error| self.abort(error))?;
+        let port = self.share(signature, &hosted.as_ref().map(|host| host.address().port()))?
+            [ranks[0].index()];
+
+        // One rank joins for all those of its process.
+        if fellows[0] == self.0.rank {
+            let launch = network.zip(port).map(|(network, port)| {
+                let node = processes.binary_search(&process(self.0.rank)).ok();
+                let rendezvous = network.switchboard.meeting_at(ranks[0], port);
+                Launch { node, nodes: processes.len(), rendezvous }
+            });
+            let next_call = self.0.recorder().calls() + 1;
+            let formed = Self::form(group.settings.clone(), launch, Seats::Numbered(ids), &|| {
+                group.health.doom(next_call)
+            });
+            let formed = formed.map_err(|error| self.abort(error))?;
+            group.handover.lock().extend(fellows.into_iter().zip(formed));
+        }
+        let outcome = self.synchronize(signature);
+        let own = group.handover.lock().remove(&self.0.rank);
+        outcome.map(|()| own.expect("it was formed before the ranks synchronized"))
+    }
+}

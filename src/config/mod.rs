@@ -1,0 +1,161 @@
+//! What users can set, and how that combines with the environment.
+
+mod environment;
+
+use std::str::FromStr;
+use std::time::Duration;
+
+pub(crate) use self::environment::{Launch, Settings};
+use crate::global::Secret;
+use crate::strategies::{
+    AllReduceStrategy, BlockStrategy, BroadcastStrategy, Preferences, ReduceStrategy,
+};
+
+/// How processes reach each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkChoice {
+    /// Shared memory within a host where the system allows it, and TCP otherwise.
+    #[default]
+    Auto,
+    /// TCP always, as if each process were a host of its own.
+    Tcp,
+}
+
+impl FromStr for LinkChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "tcp" => Ok(Self::Tcp),
+            _ => Err("it must be `auto` or `tcp`"),
+        }
+    }
+}
+
+/// How to form a group, and which strategies it uses.
+///
+/// A *node* is a process, and a *device* is one of its ranks, usually driven by a thread of its
+/// own. Whatever is not set here comes from the `BURN_CCL_*` variables.
+///
+/// ```
+/// use burn_ccl::{AllReduceStrategy, CollectiveConfig};
+///
+/// let config = CollectiveConfig::default()
+///     .with_num_devices(2)
+///     .with_num_nodes(4)
+///     .with_global_address("10.0.0.1:29500")
+///     .with_global_all_reduce_strategy(AllReduceStrategy::Ring);
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CollectiveConfig {
+    devices: Option<usize>,
+    nodes: Option<usize>,
+    node: Option<usize>,
+    address: Option<String>,
+    secret: Option<Secret>,
+    link: Option<LinkChoice>,
+    timeout: Option<Duration>,
+    preferences: Preferences,
+}
+
+macro_rules! strategy_setters {
+    ($($(#[$doc:meta])* $name:ident($type:ty) => $collective:ident.$level:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, strategy: $type) -> Self {
+            self.preferences.$collective.$level = strategy.into();
+            self
+        }
+    )*};
+}
+
+impl CollectiveConfig {
+    /// How many ranks this process has: 1 by default. Nodes may differ in this.
+    pub fn with_num_devices(self, devices: usize) -> Self {
+        Self { devices: Some(devices), ..self }
+    }
+
+    /// How many processes the group has, in place of `BURN_CCL_SIZE`. With 1, the group stays
+    /// within this process even under a launcher.
+    pub fn with_num_nodes(self, nodes: usize) -> Self {
+        Self { nodes: Some(nodes), ..self }
+    }
+
+    /// This process's number, in place of `BURN_CCL_RANK`. Nodes without one are ordered by their
+    /// lowest peer id, then by address, then by arrival.
+    pub fn with_node_rank(self, node: usize) -> Self {
+        Self { node: Some(node), ..self }
+    }
+
+    /// The `host:port` where the nodes meet, in place of `BURN_CCL_ADDR`. Unless an orchestrator
+    /// is there already, a node on that host runs one.
+    pub fn with_global_address(self, address: impl ToString) -> Self {
+        Self { address: Some(address.to_string()), ..self }
+    }
+
+    /// The job's secret, in place of [`Secret::from_env`].
+    pub fn with_secret(self, secret: Secret) -> Self {
+        Self { secret: Some(secret), ..self }
+    }
+
+    /// How processes reach each other, in place of `BURN_CCL_LINK`.
+    pub fn with_link(self, link: LinkChoice) -> Self {
+        Self { link: Some(link), ..self }
+    }
+
+    /// How long to wait for a rank that is alive, in place of `BURN_CCL_TIMEOUT`. By default a
+    /// rank gets 5 minutes to join, and 30 minutes to make a call.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    strategy_setters! {
+        /// One all-reduce strategy over all ranks, whatever their hosts.
+        with_all_reduce_strategy(AllReduceStrategy) => all_reduce.whole;
+        /// The all-reduce strategy within each host.
+        with_local_all_reduce_strategy(AllReduceStrategy) => all_reduce.local;
+        /// The all-reduce strategy between hosts.
+        with_global_all_reduce_strategy(AllReduceStrategy) => all_reduce.global;
+        /// One reduce strategy over all ranks, whatever their hosts.
+        with_reduce_strategy(ReduceStrategy) => reduce.whole;
+        /// The reduce strategy within each host.
+        with_local_reduce_strategy(ReduceStrategy) => reduce.local;
+        /// The reduce strategy between hosts.
+        with_global_reduce_strategy(ReduceStrategy) => reduce.global;
+        /// One broadcast strategy over all ranks, whatever their hosts.
+        with_broadcast_strategy(BroadcastStrategy) => broadcast.whole;
+        /// The broadcast strategy within each host.
+        with_local_broadcast_strategy(BroadcastStrategy) => broadcast.local;
+        /// The broadcast strategy between hosts.
+        with_global_broadcast_strategy(BroadcastStrategy) => broadcast.global;
+        /// The strategy of all-gather and reduce-scatter.
+        with_block_strategy(BlockStrategy) => blocks.whole;
+    }
+
+    pub(crate) fn devices(&self) -> usize {
+        self.devices.unwrap_or(1)
+    }
+
+    /// The first setting in which two unequal configurations differ, and its value in each.
+    pub(crate) fn difference(&self, other: &Self) -> (String, String, String) {
+        let named = |config: &Self| {
+            let settings = [
+                ("the number of devices", format!("{:?}", config.devices)),
+                ("the number of nodes", format!("{:?}", config.nodes)),
+                ("the node's rank", format!("{:?}", config.node)),
+                ("the global address", format!("{:?}", config.address)),
+                ("the link", format!("{:?}", config.link)),
+                ("the timeout", format!("{:?}", config.timeout)),
+            ];
+            let strategies = config.preferences.named().map(|(name, it)| (name, format!("{it:?}")));
+            Vec::from_iter(
+                settings.map(|(name, value)| (name.into(), value)).into_iter().chain(strategies),
+            )
+        };
+        match named(self).into_iter().zip(named(other)).find(|(ours, theirs)| ours != theirs) {
+            Some(((name, ours), (_, theirs))) => (name, ours, theirs),
+            None => ("the secret".into(), "one".into(), "another".into()),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The one error type.
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) type Result<T, E = CollectiveError> = std::result::Result<T, E>;
+
+/// Why a group could not be formed, or a call could not be completed.
+///
+/// A failed call fails the whole group: every rank gets the same error, and so does every later
+/// call. The output of the failed call holds unspecified values.
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum CollectiveError {
+    /// A setting or an environment variable cannot be used.
+    #[error("invalid configuration: {0}")]
+    Config(String),
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What was tried.
+        action: String,
+        /// What the system answered.
+        cause: String,
+    },
+
+    /// The meeting point knows another secret.
+    #[error(
+        "the job at {address} has another secret: give every rank the same BURN_CCL_SECRET, or \
+         choose another port if a different job holds this one"
+    )]
+    WrongSecret {
+        /// The meeting point.
+        address: String,
+    },
+
+    /// The ranks disagree about the group itself.
+    #[error("cannot form the group: {0}")]
+    Conflict(String),
+
+    /// Some ranks did not come to the meeting point in time.
+    #[error(
+        "timed out after {seconds} s: {} never joined; start every rank with the same \
+         BURN_CCL_ADDR, or raise BURN_CCL_TIMEOUT",
+        list(missing)
+    )]
+    NeverJoined {
+        /// The ranks that are missing.
+        missing: Vec<usize>,
+        /// How long the others waited.
+        seconds: f64,
+    },
+
+    /// Two ranks made different calls where they must make the same one.
+    #[error(
+        "ranks disagree: rank {} called {}, but rank {} called {}",
+        ranks[0], calls[0], ranks[1], calls[1]
+    )]
+    Mismatch {
+        /// The two ranks.
+        ranks: [usize; 2],
+        /// What each of them called.
+        calls: [String; 2],
+    },
+
+    /// A rank passed arguments that no call accepts.
+    #[error("rank {rank} made an invalid call: {reason}")]
+    InvalidCall {
+        /// The rank that made the call.
+        rank: usize,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// A rank left the group while another still needed it.
+    #[error("rank {rank} has finished, after {calls} collective calls, while others go on")]
+    Finished {
+        /// The rank that left.
+        rank: usize,
+        /// How many collective calls it made.
+        calls: u64,
+    },
+
+    /// A rank died, or can no longer be reached.
+    #[error("rank {rank} is lost: {cause}")]
+    Lost {
+        /// The rank that is lost.
+        rank: usize,
+        /// How that showed.
+        cause: String,
+    },
+
+    /// A rank is alive, but did not make its call in time.
+    #[error(
+        "timed out after {seconds} s waiting for rank {rank} in {call}; raise BURN_CCL_TIMEOUT \
+         if that rank is only busy"
+    )]
+    Timeout {
+        /// The rank that the others are waiting for.
+        rank: usize,
+        /// The call in which they wait.
+        call: String,
+        /// How long they waited.
+        seconds: f64,
+    },
+
+    /// A call of the peer interface named a peer that is not registered.
+    #[error("peer {0} is not registered: call `register` first")]
+    NotRegistered(u64),
+
+    /// `register` was called twice for one peer.
+    #[error("peer {0} is already registered: call `finish_collective` before registering again")]
+    AlreadyRegistered(u64),
+}
+
+impl CollectiveError {
+    pub(crate) fn system(action: impl Into<String>, cause: impl ToString) -> Self {
+        Self::System { action: action.into(), cause: cause.to_string() }
+    }
+}
+
+/// Writes `rank 1, rank 4`, cut short where the list would fill a screen.
+pub(crate) fn list(ranks: &[usize]) -> String {
+    const SHOWN: usize = 32;
+    let names: Vec<_> = ranks.iter().take(SHOWN).map(|rank| format!("rank {rank}")).collect();
+    match ranks.len().saturating_sub(SHOWN) {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names.join(", ")),
+    }
+}

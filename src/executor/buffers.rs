@@ -1,0 +1,85 @@
+//! The caller's memory for the length of one call.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::strategies::Operand;
+
+/// Raw pointers, since input and output may be the same memory and peers may write to it.
+pub(crate) struct Buffers<'a> {
+    input: *const [u8],
+    output: *mut [u8],
+    /// If not empty, these make up the one buffer of a call in place.
+    pieces: &'a [Piece<'a>],
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+/// One of several slices that a call treats as if they lay end to end.
+pub(crate) struct Piece<'a> {
+    offset: usize,
+    bytes: *mut [u8],
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Piece<'a> {
+    pub fn join(slices: impl IntoIterator<Item = &'a mut [u8]>) -> Vec<Self> {
+        let mut end = 0;
+        let piece = |bytes: &'a mut [u8]| {
+            let offset = end;
+            end += bytes.len();
+            Self { offset, bytes, borrow: PhantomData }
+        };
+        slices.into_iter().map(piece).collect()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn end(&self) -> usize {
+        self.offset + self.bytes.len()
+    }
+}
+
+impl<'a> Buffers<'a> {
+    pub fn in_place(bytes: &'a mut [u8]) -> Self {
+        let output = std::ptr::from_mut(bytes);
+        Self { input: output, output, pieces: &[], borrow: PhantomData }
+    }
+
+    pub fn apart(input: &'a [u8], output: &'a mut [u8]) -> Self {
+        Self { input, output, pieces: &[], borrow: PhantomData }
+    }
+
+    /// Every piece must be a whole number of elements.
+    pub fn fused(pieces: &'a mut [Piece<'_>]) -> Self {
+        Self { pieces, ..Self::in_place(&mut []) }
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        std::ptr::eq(self.input, self.output)
+    }
+
+    pub fn input_bytes(&self) -> usize {
+        self.pieces.last().map_or(self.input.len(), Piece::end)
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.pieces.last().map_or(self.output.len(), Piece::end)
+    }
+
+    /// Where `range` of a buffer starts, and how much of it lies there without a gap.
+    #[inline]
+    pub(super) fn locate(&self, buffer: Operand, range: Range<usize>) -> (*mut u8, usize) {
+        let (bytes, start, length) = if self.pieces.is_empty() || range.is_empty() {
+            let bytes = if buffer == Operand::Input { self.input.cast_mut() } else { self.output };
+            assert!(range.is_empty() || range.end <= bytes.len());
+            (bytes, range.start.min(bytes.len()), range.len())
+        } else {
+            let piece =
+                &self.pieces[self.pieces.partition_point(|piece| piece.end() <= range.start)];
+            (piece.bytes, range.start - piece.offset, range.end.min(piece.end()) - range.start)
+        };
+        (bytes.cast::<u8>().wrapping_add(start), length)
+    }
+}

@@ -1,0 +1,54 @@
+//! A plan, with what each step may lend to its peers worked out once.
+
+use crate::rank::Rank;
+use crate::strategies::{Operand, Plan, Step};
+
+pub struct Program {
+    pub chunks: usize,
+    pub widest: usize,
+    pub steps: Vec<Instruction>,
+}
+
+pub struct Instruction {
+    pub step: Step,
+    /// The buffer in which the step's result lies undisturbed for the rest of the round, if any:
+    /// out of place, then in place.
+    pub rests_in: [Option<Operand>; 2],
+}
+
+impl Program {
+    pub fn new(plan: Plan) -> Self {
+        // What the steps after the current one do to each chunk, besides taking a reply.
+        let mut written = vec![false; plan.chunks];
+        let mut touched = vec![false; plan.chunks];
+        let mut steps = Vec::new();
+        for step in plan.steps.into_iter().rev() {
+            let chunks = step.span.chunks();
+            let writes = step.destinations.contains(&Operand::Output);
+            let home = match step.sources[..] {
+                [source @ (Operand::Input | Operand::Output)] => Some(source),
+                _ => writes.then_some(Operand::Output),
+            };
+            let rests_in = if step.destinations.iter().any(|to| matches!(to, Operand::Loan(_))) {
+                let is_sole =
+                    step.destinations.len() == 1 && !touched[chunks.clone()].contains(&true);
+                [home.filter(|_| is_sole); 2]
+            } else if written[chunks.clone()].contains(&true) {
+                [home.filter(|&home| home == Operand::Input), None]
+            } else {
+                [home; 2]
+            };
+            for chunk in chunks {
+                written[chunk] |= writes;
+                touched[chunk] |= !matches!(step.sources[..], [Operand::Loan(_)]);
+            }
+            steps.push(Instruction { step, rests_in });
+        }
+        steps.reverse();
+        Self { chunks: plan.chunks, widest: plan.widest, steps }
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = Rank> {
+        self.steps.iter().flat_map(|each| each.step.operands()).filter_map(Operand::peer)
+    }
+}

@@ -1,0 +1,264 @@
+//! One call in progress: it goes as far as it can without waiting, then says whom it needs.
+
+use std::ops::Range;
+
+use super::buffers::Buffers;
+use super::layout::Layout;
+use super::links::{Failure, Links};
+use super::program::{Instruction, Program};
+use crate::kernels::{Kernel, Tile};
+use crate::link::{Envelope, Outgoing, Resting, Role};
+use crate::rank::Rank;
+use crate::strategies::Operand::{self, Input, Output};
+use crate::strategies::Step;
+
+/// Memory that runs reuse, so that a repeated call allocates nothing.
+#[derive(Default)]
+pub struct Workspace {
+    sources: Vec<*const u8>,
+    destinations: Vec<*mut u8>,
+    /// Holds a result for which neither the caller nor a link has a place.
+    staging: Vec<u8>,
+}
+
+// SAFETY: the pointers are written and used within one step.
+unsafe impl Send for Workspace {}
+
+pub(crate) struct Run<'a> {
+    program: &'a Program,
+    layout: Layout<'a>,
+    buffers: &'a Buffers<'a>,
+    kernel: Kernel,
+    envelope: Envelope,
+    pub(super) links: &'a mut Links,
+    workspace: &'a mut Workspace,
+    step: usize,
+    /// The bytes of this step that are done.
+    done: usize,
+    /// How many tiles have been run, for telling progress from waiting.
+    pub(super) tiles: u64,
+    is_finished: bool,
+}
+
+/// The bytes that one tile of a step covers in the input and in the output.
+struct Extent {
+    input: usize,
+    output: usize,
+    bytes: usize,
+}
+
+impl Extent {
+    fn of(&self, buffer: Operand, skip: usize) -> Range<usize> {
+        let start = if buffer == Input { self.input } else { self.output };
+        start + skip..start + self.bytes
+    }
+}
+
+/// Each peer among `operands`, with the role of its message.
+fn peers(operands: &[Operand]) -> impl Iterator<Item = (Rank, Role)> {
+    operands.iter().filter_map(|operand| match *operand {
+        Input | Output => None,
+        Operand::Peer(peer) => Some((peer, Role::Plain)),
+        Operand::Loan(peer) => Some((peer, Role::Loan)),
+        Operand::Reply(peer) => Some((peer, Role::Reply)),
+    })
+}
+
+impl<'a> Run<'a> {
+    #[inline]
+    pub(super) fn new(
+        program: &'a Program,
+        layout: Layout<'a>,
+        buffers: &'a Buffers<'a>,
+        kernel: Kernel,
+        envelope: Envelope,
+        links: &'a mut Links,
+        workspace: &'a mut Workspace,
+    ) -> Self {
+        Self {
+            program,
+            layout,
+            buffers,
+            kernel,
+            envelope,
+            links,
+            workspace,
+            step: 0,
+            done: 0,
+            tiles: 0,
+            is_finished: false,
+        }
+    }
+
+    pub(super) fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+
+    /// Returns the peer that the run must wait for, or `None` once it has finished.
+    pub(super) fn advance(&mut self) -> Result<Option<Rank>, Failure> {
+        self.links.open()?;
+        loop {
+            let Some(instruction) = self.program.steps.get(self.step) else {
+                if self.layout.next_round() {
+                    self.step = 0;
+                    continue;
+                }
+                let awaited = self.links.settle()?;
+                self.is_finished = awaited.is_none();
+                return Ok(awaited);
+            };
+            let step = &instruction.step;
+            let input = self.layout.range(Input, step.span);
+            let output = self.layout.range(Output, step.span);
+            let length = if step.sources.contains(&Input) { input.len() } else { output.len() };
+            // An empty message still carries the signature, which once is enough.
+            if length > 0 || self.layout.is_first_round() {
+                let bytes = self.layout.tile.min(length - self.done);
+                let extent = Extent {
+                    input: input.start + self.done,
+                    output: output.start + self.done,
+                    bytes,
+                };
+                self.envelope.bytes = bytes as u32;
+                if let Some(peer) = self.missing(step, &extent)? {
+                    self.links.push_backlog()?;
+                    return Ok(Some(peer));
+                }
+                self.run_tile(instruction, &extent)?;
+                self.done += bytes;
+                self.tiles += 1;
+            }
+            if self.done == length {
+                (self.step, self.done) = (self.step + 1, 0);
+            }
+        }
+    }
+
+    /// The tile's place in a buffer, if it lies there in one piece.
+    #[inline]
+    fn whole(&self, buffer: Operand, extent: &Extent) -> Option<*mut u8> {
+        let (start, length) = self.buffers.locate(buffer, extent.of(buffer, 0));
+        (length == extent.bytes).then_some(start)
+    }
+
+    /// A peer that has no room for the tile, or whose part of it has not arrived.
+    #[inline]
+    fn missing(&mut self, step: &Step, extent: &Extent) -> Result<Option<Rank>, Failure> {
+        let lands = step.sources.len() == 1 && step.destinations.contains(&Output);
+        let landing = lands.then(|| self.whole(Output, extent)).flatten();
+        for (peer, role) in peers(&step.sources) {
+            // SAFETY: the landing is this tile of the output, for as long as the tile is awaited.
+            let arrived =
+                unsafe { self.links.to(peer).arrived(peer, role, &self.envelope, landing) };
+            if !arrived.map_err(|trouble| (peer, trouble))? {
+                return Ok(Some(peer));
+            }
+        }
+        for (peer, role) in peers(&step.destinations) {
+            if !self.links.to(peer).has_room(peer, role).map_err(|trouble| (peer, trouble))? {
+                return Ok(Some(peer));
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn run_tile(&mut self, instruction: &Instruction, extent: &Extent) -> Result<(), Failure> {
+        let step = &instruction.step;
+        let resting =
+            instruction.rests_in[usize::from(self.buffers.is_in_place())].and_then(|home| {
+                let is_loan = matches!(step.destinations[..], [Operand::Loan(_)]);
+                let reply =
+                    if is_loan { self.whole(Output, extent)? } else { std::ptr::null_mut() };
+                Some(Resting { payload: self.whole(home, extent)?, reply })
+            });
+        let envelope = self.envelope;
+        let message = |role| Outgoing { envelope: &envelope, role, resting };
+
+        self.workspace.sources.clear();
+        for &source in &step.sources {
+            let payload = match peers(&[source]).next() {
+                Some((peer, role)) => {
+                    self.links.to(peer).peek(peer, role).map_err(|trouble| (peer, trouble))?
+                }
+                None => std::ptr::null(),
+            };
+            self.workspace.sources.push(payload);
+        }
+        self.workspace.destinations.clear();
+        for (peer, role) in peers(&step.destinations) {
+            let place = self.links.to(peer).reserve(peer, &message(role));
+            self.workspace.destinations.extend(place.map_err(|trouble| (peer, trouble))?);
+        }
+
+        let result = self.compute(step, extent);
+
+        for (peer, role) in peers(&step.destinations) {
+            // SAFETY: `compute` left the whole tile at `result`. The program says that nothing
+            // writes to resting memory this round, later rounds use other bytes, and the run
+            // settles or closes its links before the caller gets its buffers back.
+            let sent = unsafe { self.links.to(peer).commit(peer, &message(role), result) };
+            sent.map_err(|trouble| (peer, trouble))?;
+        }
+        peers(&step.sources).for_each(|(peer, role)| self.links.to(peer).release(peer, role));
+        Ok(())
+    }
+
+    /// Adds the caller's buffers to the operands that the links have lent, and runs the kernel.
+    /// Returns a place that holds the whole result.
+    #[inline]
+    fn compute(&mut self, step: &Step, extent: &Extent) -> *const u8 {
+        let writes_output = step.destinations.contains(&Output);
+        let unchanged = match step.sources[..] {
+            [] => Some(std::ptr::dangling()),
+            [buffer @ (Input | Output)] => self.whole(buffer, extent).map(<*mut u8>::cast_const),
+            [_] => Some(self.workspace.sources[0]),
+            _ => None,
+        };
+        let output = writes_output.then(|| self.whole(Output, extent)).flatten();
+        let Workspace { sources, destinations, staging } = self.workspace;
+        let written = output.or(destinations.first().copied());
+        let result = unchanged.or(written.map(<*mut u8>::cast_const)).unwrap_or_else(|| {
+            staging.resize(self.layout.tile, 0);
+            destinations.push(staging.as_mut_ptr());
+            destinations[0]
+        });
+
+        let divisor = if step.completes { self.layout.group_size } else { 1 };
+        let lent = destinations.len();
+        let mut done = 0;
+        // One pass, unless the tile crosses from one piece of a fused buffer to the next.
+        while done < extent.bytes {
+            let mut bytes = extent.bytes - done;
+            let mut locate = |buffer| {
+                let (start, length) = self.buffers.locate(buffer, extent.of(buffer, done));
+                bytes = length;
+                start
+            };
+            for (pointer, &source) in sources.iter_mut().zip(&step.sources) {
+                if matches!(source, Input | Output) {
+                    *pointer = locate(source);
+                }
+            }
+            destinations.truncate(lent);
+            destinations.extend(writes_output.then(|| locate(Output)));
+            // SAFETY: `locate` has checked the caller's bytes, and the links theirs. The verifier
+            // proves that no peer touches them during this step. Operands cover the same span, so
+            // they are the same memory or apart.
+            unsafe { self.kernel.run(&Tile { sources, destinations, bytes, divisor }) };
+            sources.iter_mut().for_each(|pointer| *pointer = pointer.wrapping_add(bytes));
+            destinations.iter_mut().for_each(|pointer| *pointer = pointer.wrapping_add(bytes));
+            done += bytes;
+        }
+        result
+    }
+}
+
+/// A run that ends early, by an error or a panic, takes back the memory that it has lent.
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            self.links.close();
+        }
+    }
+}

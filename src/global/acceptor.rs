@@ -1,0 +1,98 @@
+//! Listens on a port, and passes on the callers that know the secret.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use socket2::SockRef;
+
+use super::handshake;
+use super::secret::Secret;
+use super::wire::Wire;
+
+/// Beyond this many callers that have yet to prove themselves, the oldest is dropped. So silent
+/// ones cannot use up the threads or descriptors, or keep anyone out.
+const MOST_STRANGERS: usize = 256;
+
+/// Stops listening when dropped.
+pub struct Acceptor {
+    address: SocketAddr,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Acceptor {
+    /// Calls `serve` with each connection and its first message, on a thread of its own.
+    pub fn start<Greeting: DeserializeOwned>(
+        listener: TcpListener,
+        secret: Secret,
+        serve: impl Fn(Wire, Greeting) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        // All ranks of a large job call at once.
+        SockRef::from(&listener).listen(4096)?;
+        let (address, stop) = (listener.local_addr()?, Arc::new(AtomicBool::new(false)));
+        let shared = Arc::new((secret, serve, Mutex::new(VecDeque::<(u64, TcpStream)>::new())));
+        let admit = move |ticket: u64, socket: TcpStream| {
+            let mut strangers = shared.2.lock();
+            strangers.push_back((ticket, socket.try_clone()?));
+            if strangers.len() > MOST_STRANGERS {
+                let _ = strangers.pop_front().map(|(_, oldest)| oldest.shutdown(Shutdown::Both));
+            }
+            let shared = shared.clone();
+            spawn("burn-ccl caller", move || {
+                let (secret, serve, strangers) = &*shared;
+                let wire = handshake::answer(socket, secret).ok();
+                let caller = wire.and_then(|mut wire| Some((wire.reader.receive().ok()?, wire)));
+                strangers.lock().retain(|stranger| stranger.0 != ticket);
+                if let Some((greeting, wire)) = caller {
+                    serve(wire, greeting);
+                }
+            })
+        };
+        let stopped = stop.clone();
+        let thread = spawn("burn-ccl listener", move || {
+            let callers = listener.incoming().take_while(|_| !stopped.load(Ordering::Acquire));
+            for (ticket, socket) in (0..).zip(callers) {
+                if socket.and_then(|socket| admit(ticket, socket)).is_err() {
+                    // Out of descriptors or threads, most likely: let some come back.
+                    thread::sleep(Duration::from_millis(20));
+                }
+            }
+        })?;
+        Ok(Self { address, stop, thread: Some(thread) })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Release);
+        // A call is the only portable way to wake a thread from `accept`.
+        if TcpStream::connect_timeout(&reachable(self.address), Duration::from_secs(1)).is_ok() {
+            let _ = self.thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+/// Where this host reaches a listener that was bound to `address`.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    address
+}
+
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(body)
+}

@@ -1,0 +1,25 @@
+//! Between processes and hosts: meeting at the orchestrator, and the TCP link.
+//!
+//! Every connection starts with a [`handshake`] that proves the job's secret. A process then
+//! keeps one control connection to the orchestrator, and its ranks open data connections to
+//! each other when a plan first needs them.
+
+mod acceptor;
+mod handshake;
+mod meeting;
+mod membership;
+mod orchestrator;
+mod protocol;
+mod rendezvous;
+mod secret;
+mod switchboard;
+mod tcp;
+mod wire;
+
+pub(crate) use membership::{Candidate, Membership};
+pub use orchestrator::{Orchestrator, start_global_orchestrator};
+pub(crate) use protocol::{Application, Member, ProcessId, Site};
+pub(crate) use rendezvous::{Patience, Rendezvous};
+pub use secret::Secret;
+pub(crate) use switchboard::Switchboard;
+pub(crate) use tcp::TcpLink;

@@ -1,0 +1,90 @@
+//! The messages between a process and the orchestrator.
+//!
+//! A process applies, gets the roster once all have, says whether it could map its host's memory,
+//! and is told to start once all have said. From then on both sides send only notices.
+
+use std::net::SocketAddr;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+use super::secret::random;
+use crate::error::{CollectiveError, Result};
+use crate::health::Notice;
+use crate::local::{FileHandle, Neighbourhood};
+use crate::rank::Rank;
+
+/// One process's request to be a node of a group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Application {
+    /// Tells apart jobs that share a secret.
+    pub job: String,
+    /// This node's number. Nodes without one are numbered by their lowest peer id.
+    pub node: Option<usize>,
+    pub nodes: usize,
+    /// The peer id of each of the node's ranks.
+    pub ids: Vec<u64>,
+    /// Whether the ids are the ranks. Otherwise ranks are counted off node by node.
+    pub ids_are_ranks: bool,
+    /// Names and values that all nodes must agree on.
+    pub settings: Vec<(String, String)>,
+    pub site: Site,
+}
+
+/// Where a node is, and how others reach it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub process: ProcessId,
+    /// For data connections.
+    pub address: SocketAddr,
+    pub neighbourhood: Option<Neighbourhood>,
+    /// The file that the node offers its host, if it can share memory.
+    pub memory: Option<FileHandle>,
+    /// The cores that the node may run on, one bit each.
+    pub cores: Vec<u64>,
+}
+
+/// Random, since process numbers repeat between hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ProcessId([u8; 16]);
+
+impl ProcessId {
+    pub fn own() -> Result<Self> {
+        static OWN: OnceLock<Result<ProcessId>> = OnceLock::new();
+        let Self(mut id) = OWN.get_or_init(|| random().map(Self)).clone()?;
+        // A forked child inherits the random part.
+        id[..4].copy_from_slice(&std::process::id().to_le_bytes());
+        Ok(Self(id))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub ranks: Vec<Rank>,
+    pub ids: Vec<u64>,
+    pub site: Site,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToOrchestrator {
+    /// The node has waited this many seconds for the others, and will wait no longer.
+    GiveUp(f64),
+    Mapped(bool),
+    Notice(Notice),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToNode {
+    /// The application has been read by the orchestrator in this process.
+    Queued(ProcessId),
+    Refused(CollectiveError),
+    /// `secret` admits the group's data connections.
+    Roster {
+        node: usize,
+        members: Vec<Member>,
+        secret: String,
+    },
+    /// Which nodes could map their host's memory.
+    Start(Vec<bool>),
+    Notice(Notice),
+}

@@ -1,0 +1,220 @@
+//! The link over TCP: non-blocking sockets, driven by the rank's own thread.
+//!
+//! A message is its envelope, then its payload as it lies in memory. Payloads go from and to the
+//! caller's buffer where they can. What a socket will not take is queued, so a send never keeps a
+//! rank from reading.
+
+use std::io;
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use rustix::event::{PollFd, PollFlags, poll};
+use smallvec::SmallVec;
+
+use super::switchboard::{Purpose, Switchboard};
+use super::wire::Wire;
+use crate::link::{DEPTH, Envelope, Link, LinkResult, Outgoing, Queue, Role, Trouble};
+use crate::rank::Rank;
+
+const HEAD: usize = size_of::<Envelope>();
+
+struct Connection {
+    wire: Wire,
+    /// The message being received, of which `filled` bytes are there.
+    head: Envelope,
+    filled: usize,
+    payload: *mut u8,
+    inbox: Vec<u8>,
+    /// Whether the last look for a message failed.
+    is_awaited: bool,
+}
+
+pub(crate) struct TcpLink {
+    switchboard: Arc<Switchboard>,
+    rank: Rank,
+    queue: Queue,
+    /// Whether this end only receives, on a queue where the sender dials.
+    is_receiver: bool,
+    /// The most bytes that may be queued for one peer.
+    capacity: usize,
+    connections: Vec<Option<Box<Connection>>>,
+    /// The peers for which something is queued.
+    behind: Vec<Rank>,
+}
+
+// SAFETY: the pointer leads into the connection's own inbox, or to the buffer of the call under way.
+unsafe impl Send for TcpLink {}
+
+impl From<io::Error> for Trouble {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error.to_string())
+    }
+}
+
+impl TcpLink {
+    pub fn new(
+        switchboard: Arc<Switchboard>,
+        rank: Rank,
+        size: usize,
+        queue: Queue,
+        is_receiver: bool,
+    ) -> Self {
+        // A thousandth more covers envelopes and encryption.
+        let capacity = DEPTH * crate::link::largest_message(size) / 1000 * 1001;
+        let connections = (0..size).map(|_| None).collect();
+        Self {
+            switchboard,
+            rank,
+            queue,
+            is_receiver,
+            capacity,
+            connections,
+            behind: Vec::with_capacity(size),
+        }
+    }
+
+    fn dials(&self, peer: Rank) -> bool {
+        match self.queue {
+            Queue::Collectives => self.rank < peer,
+            Queue::Messages => !self.is_receiver,
+        }
+    }
+
+    fn install(&mut self, peer: Rank, wire: Wire) {
+        let (head, payload, inbox) = (Envelope::zeroed(), std::ptr::null_mut(), Vec::new());
+        let connection = Connection { wire, head, filled: 0, payload, inbox, is_awaited: false };
+        self.connections[peer.index()] = Some(Box::new(connection));
+    }
+
+    /// The connection to `peer`, if there is one or the peer makes one within `limit`.
+    fn connection(&mut self, peer: Rank, limit: Duration) -> Option<&mut Connection> {
+        if self.connections[peer.index()].is_none() {
+            let purpose = Purpose { from: peer, to: self.rank, queue: self.queue };
+            self.install(peer, self.switchboard.collect(purpose, limit)?);
+        }
+        self.connections[peer.index()].as_deref_mut()
+    }
+
+    fn connected(&mut self, peer: Rank) -> &mut Connection {
+        self.connections[peer.index()].as_mut().expect("the step has waited for the connection")
+    }
+}
+
+impl Link for TcpLink {
+    fn open(&mut self, peer: Rank) -> LinkResult<()> {
+        if self.dials(peer) && self.connections[peer.index()].is_none() {
+            let wire =
+                self.switchboard.dial(Purpose { from: self.rank, to: peer, queue: self.queue })?;
+            self.install(peer, wire);
+        }
+        Ok(())
+    }
+
+    fn has_room(&mut self, peer: Rank, _: Role) -> LinkResult<bool> {
+        let capacity = self.capacity;
+        Ok(self
+            .connection(peer, Duration::ZERO)
+            .is_some_and(|open| open.wire.writer.backlog() < capacity))
+    }
+
+    unsafe fn arrived(
+        &mut self,
+        peer: Rank,
+        _: Role,
+        expected: &Envelope,
+        landing: Option<*mut u8>,
+    ) -> LinkResult<bool> {
+        let Some(connection) = self.connection(peer, Duration::ZERO) else { return Ok(false) };
+        let Connection { wire, head, filled, payload, inbox, is_awaited } = connection;
+        let bytes = expected.bytes as usize;
+        if *filled < HEAD + bytes {
+            *payload = landing.unwrap_or_else(|| {
+                inbox.resize(inbox.len().max(bytes + 64), 0);
+                inbox.as_mut_ptr().wrapping_add(inbox.as_ptr().align_offset(64).min(64))
+            });
+            // SAFETY: the caller vouches for the landing, and the inbox is long enough.
+            let body = unsafe { std::slice::from_raw_parts_mut(*payload, bytes) };
+            let rest_of_head = &mut bytemuck::bytes_of_mut(head)[HEAD.min(*filled)..];
+            *filled +=
+                wire.reader.read([rest_of_head, &mut body[filled.saturating_sub(HEAD)..]])?;
+        }
+        if *filled >= HEAD && head != expected {
+            return Err(Trouble::Unexpected(*head));
+        }
+        *is_awaited = *filled < HEAD + bytes;
+        Ok(!*is_awaited)
+    }
+
+    fn peek(&mut self, peer: Rank, _: Role) -> LinkResult<*const u8> {
+        Ok(self.connected(peer).payload)
+    }
+
+    unsafe fn commit(
+        &mut self,
+        peer: Rank,
+        message: &Outgoing,
+        payload: *const u8,
+    ) -> LinkResult<()> {
+        // SAFETY: the caller vouches for the payload.
+        let body = unsafe { std::slice::from_raw_parts(payload, message.envelope.bytes as usize) };
+        let writer = &mut self.connected(peer).wire.writer;
+        writer.flush()?;
+        writer.write(bytemuck::bytes_of(message.envelope), body)?;
+        if writer.backlog() > 0 && !self.behind.contains(&peer) {
+            self.behind.push(peer);
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, peer: Rank, _: Role) {
+        self.connected(peer).filled = 0;
+    }
+
+    fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)> {
+        for at in (0..self.behind.len()).rev() {
+            let peer = self.behind[at];
+            if self.connected(peer).wire.writer.flush().map_err(|error| (peer, error.into()))? == 0
+            {
+                self.behind.swap_remove(at);
+            }
+        }
+        Ok(self.behind.first().copied())
+    }
+
+    fn has_backlog(&self) -> bool {
+        !self.behind.is_empty()
+    }
+
+    fn sleep(&mut self, peer: Rank, limit: Duration) {
+        if self.connections[peer.index()].is_none() {
+            let limit = if self.has_backlog() { Duration::from_millis(1) } else { limit };
+            self.connection(peer, limit);
+            return;
+        }
+        let connection = |peer: Rank| self.connections[peer.index()].as_deref();
+        let readable =
+            connection(peer).filter(|open| open.is_awaited).map(|open| (open, PollFlags::IN));
+        let writable =
+            self.behind.iter().filter_map(|&peer| Some((connection(peer)?, PollFlags::OUT)));
+        let mut events: SmallVec<[_; 16]> = writable
+            .chain(readable)
+            .map(|(open, flags)| PollFd::new(&**open.wire.socket(), flags))
+            .collect();
+        if !events.is_empty() {
+            let _ = poll(&mut events, limit.try_into().ok().as_ref());
+        }
+    }
+
+    /// Once there is a connection, its end says so, in order with the data.
+    fn is_gone(&self, peer: Rank, has_left: bool) -> bool {
+        has_left && self.connections[peer.index()].is_none()
+    }
+
+    fn withdraw(&mut self) {
+        for connection in self.connections.iter().flatten() {
+            let _ = connection.wire.socket().shutdown(Shutdown::Write);
+        }
+    }
+}

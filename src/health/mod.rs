@@ -1,0 +1,184 @@
+//! What a process knows about its group's state, apart from the data.
+//!
+//! Ranks publish [`Notice`]s here, and the orchestrator relays them between processes. A rank that
+//! waits asks this module whether waiting still makes sense.
+
+mod recorder;
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::recorder::Recorder;
+use crate::error::CollectiveError;
+use crate::rank::Rank;
+use crate::signature::Signature;
+
+/// A rank's collective calls are numbered from 1.
+pub(crate) type CallNumber = u64;
+
+/// The longest pause between two reports of a rank that is waiting.
+pub(crate) const REPORT_PERIOD: Duration = Duration::from_secs(4);
+
+/// How long the news of a death is held back, so that others can complete a call in which the dead
+/// rank has already done its part.
+pub(crate) const GRACE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    /// No call from `from` on can succeed. Slower ranks may still complete earlier ones.
+    Fault { from: CallNumber, error: CollectiveError },
+    /// A rank has left in good order.
+    Left { rank: Rank, calls: CallNumber },
+    /// A rank has been waiting for a while. Ranks in different calls may never exchange a message,
+    /// so this is how they find out.
+    Waiting { rank: Rank, call: CallNumber, signature: Signature, awaited: Rank },
+}
+
+impl Notice {
+    /// Nobody knows which call a dead rank had reached, so none can go on.
+    pub fn lost(rank: Rank, cause: String) -> Self {
+        Self::Fault { from: 0, error: CollectiveError::Lost { rank: rank.index(), cause } }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// In order of arrival, which puts a cause before its consequences.
+    faults: Vec<(CallNumber, CollectiveError)>,
+    left: HashMap<Rank, CallNumber>,
+    waiting: HashMap<Rank, (Rank, Instant)>,
+}
+
+type Uplink = Box<dyn Fn(&Notice) + Send + Sync>;
+
+pub(crate) struct Health {
+    /// The first call that cannot succeed, so that earlier ones need no lock.
+    first_doomed: CachePadded<AtomicU64>,
+    state: Mutex<State>,
+    recorders: Vec<(Rank, CachePadded<Recorder>)>,
+    uplink: OnceLock<Uplink>,
+}
+
+impl Health {
+    /// `ranks` are those of this process.
+    pub fn new(ranks: &[Rank]) -> Self {
+        Self {
+            first_doomed: CachePadded::new(AtomicU64::new(CallNumber::MAX)),
+            state: Mutex::default(),
+            recorders: ranks.iter().map(|&rank| (rank, CachePadded::default())).collect(),
+            uplink: OnceLock::new(),
+        }
+    }
+
+    /// Sets where published notices go, beyond this process.
+    pub fn connect(&self, uplink: impl Fn(&Notice) + Send + Sync + 'static) {
+        let _ = self.uplink.set(Box::new(uplink));
+    }
+
+    /// The recorder of this process's `thread`-th rank.
+    pub fn recorder(&self, thread: usize) -> &Recorder {
+        &self.recorders[thread].1
+    }
+
+    pub fn publish(&self, notice: Notice) {
+        if self.note(&notice)
+            && let Some(uplink) = self.uplink.get()
+        {
+            uplink(&notice);
+        }
+    }
+
+    /// Says that every rank of this process has left.
+    pub fn leave_all(&self) {
+        for (rank, recorder) in &self.recorders {
+            self.publish(Notice::Left { rank: *rank, calls: recorder.calls() });
+        }
+    }
+
+    /// Takes in a notice, and returns whether it was news.
+    pub fn note(&self, notice: &Notice) -> bool {
+        let mut state = self.state.lock();
+        match *notice {
+            Notice::Fault { from, ref error } => {
+                if state.faults.iter().any(|&(known, _)| known <= from) {
+                    return false;
+                }
+                state.faults.push((from, error.clone()));
+                self.first_doomed.fetch_min(from, Ordering::Release);
+            }
+            Notice::Left { rank, calls } => {
+                if state.left.insert(rank, calls).is_some() {
+                    return false;
+                }
+                self.first_doomed.fetch_min(calls.saturating_add(1), Ordering::Release);
+            }
+            Notice::Waiting { rank, call, signature, awaited } => {
+                state.waiting.insert(rank, (awaited, Instant::now()));
+                drop(state);
+                self.compare(call, (rank, signature));
+            }
+        }
+        true
+    }
+
+    /// Raises a fault if a rank of this process made another call under this number.
+    pub fn compare(&self, call: CallNumber, theirs: (Rank, Signature)) {
+        let mut ours =
+            self.recorders.iter().filter_map(|(rank, log)| Some((*rank, log.get(call)?)));
+        if let Some(ours) = ours.find(|ours| ours.1 != theirs.1) {
+            self.publish(Notice::Fault { from: call, error: mismatch(ours, theirs) });
+        }
+    }
+
+    /// Why collective call number `call` cannot succeed, if it cannot.
+    #[inline]
+    pub fn doom(&self, call: CallNumber) -> Option<CollectiveError> {
+        if call < self.first_doomed.load(Ordering::Acquire) {
+            return None;
+        }
+        let state = self.state.lock();
+        let fault = state.faults.iter().find(|&&(from, _)| from <= call);
+        fault.map(|(_, error)| error.clone()).or_else(|| {
+            let (&rank, &calls) = state.left.iter().min_by_key(|&(rank, calls)| (calls, rank))?;
+            Some(CollectiveError::Finished { rank: rank.index(), calls })
+        })
+    }
+
+    /// The group's first fault. A rank that merely left is none.
+    pub fn fault(&self) -> Option<CollectiveError> {
+        self.doom(CallNumber::MAX - 1)?;
+        self.state.lock().faults.first().map(|(_, error)| error.clone())
+    }
+
+    /// The error for needing `rank`, if it has left.
+    pub fn departure(&self, rank: Rank) -> Option<CollectiveError> {
+        self.doom(CallNumber::MAX - 1)?;
+        let calls = *self.state.lock().left.get(&rank)?;
+        Some(CollectiveError::Finished { rank: rank.index(), calls })
+    }
+
+    /// Follows who waits for whom, from `awaited` to a rank that is not waiting itself.
+    pub fn straggler(&self, awaited: Rank) -> Rank {
+        let state = self.state.lock();
+        let next = |rank: &Rank| {
+            let (awaited, reported) = state.waiting.get(rank)?;
+            (reported.elapsed() < 2 * REPORT_PERIOD).then_some(*awaited)
+        };
+        let chain = std::iter::successors(Some(awaited), next).take(state.waiting.len() + 1);
+        chain.last().unwrap_or(awaited)
+    }
+}
+
+pub(crate) fn mismatch(a: (Rank, Signature), b: (Rank, Signature)) -> CollectiveError {
+    let pair = if a.0 < b.0 { [a, b] } else { [b, a] };
+    CollectiveError::Mismatch {
+        ranks: pair.map(|(rank, _)| rank.index()),
+        calls: pair.map(|(_, signature)| signature.to_string()),
+    }
+}

@@ -1,0 +1,53 @@
+//! A rank's last calls: written by the rank without a lock, and read by any thread.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::CallNumber;
+use crate::signature::Signature;
+
+const DEPTH: u64 = 64;
+
+pub(crate) struct Recorder {
+    calls: AtomicU64,
+    entries: [[AtomicU64; 4]; DEPTH as usize],
+}
+
+impl Default for Recorder {
+    fn default() -> Self {
+        Self { calls: AtomicU64::new(0), entries: std::array::from_fn(|_| Default::default()) }
+    }
+}
+
+impl Recorder {
+    /// Notes the next call and returns its number. One thread at a time may call this.
+    #[inline]
+    pub fn record(&self, signature: Signature) -> CallNumber {
+        let call = self.calls.load(Relaxed) + 1;
+        // A reader that sees a word of the new entry then also sees that the old one is stale.
+        fence(Release);
+        for (slot, word) in self.entry(call).iter().zip(bytemuck::cast::<_, [u64; 4]>(signature)) {
+            slot.store(word, Relaxed);
+        }
+        self.calls.store(call, Release);
+        call
+    }
+
+    pub fn calls(&self) -> CallNumber {
+        self.calls.load(Acquire)
+    }
+
+    /// `None` if the rank has not made that call yet, or made it too long ago.
+    pub fn get(&self, call: CallNumber) -> Option<Signature> {
+        if call == 0 || call > self.calls() {
+            return None;
+        }
+        let words = self.entry(call).each_ref().map(|slot| slot.load(Relaxed));
+        fence(Acquire);
+        (self.calls() - call < DEPTH - 1).then(|| bytemuck::cast(words))
+    }
+
+    fn entry(&self, call: CallNumber) -> &[AtomicU64; 4] {
+        &self.entries[(call % DEPTH) as usize]
+    }
+}

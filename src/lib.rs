@@ -1,0 +1,68 @@
+//! Collective communication for [Burn](https://burn.dev): all-reduce and its relatives, over
+//! threads, processes and hosts.
+//!
+//! ```
+//! use burn::tensor::{Device, Tensor};
+//! use burn_ccl::{Communicator, ReduceOperation};
+//!
+//! // One rank under a launcher such as `burn-ccl run`; without one, a group of one.
+//! let comm = Communicator::from_env()?;
+//!
+//! let gradient = Tensor::<2>::ones([2, 3], &Device::flex());
+//! let gradient = comm.all_reduce(gradient, ReduceOperation::Mean)?;
+//!
+//! let mut losses = [0.25_f32, 0.5];
+//! comm.all_reduce(&mut losses[..], ReduceOperation::Max)?;
+//! # Ok::<(), burn_ccl::CollectiveError>(())
+//! ```
+//!
+//! Start at [`Communicator`]. [`register`] and [`all_reduce`] offer the same by peer id, in the
+//! shape of burn-collective 0.21.
+//!
+//! # A map of the crate
+//!
+//! An algorithm is data: a strategy is a pure function that returns a plan, and one executor runs
+//! any plan over any link. Each module uses only those below it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `registry` | The peer interface: a table from peer ids to communicators |
+//! | `tensor` | Burn tensors as buffers |
+//! | `communicator` | The calls that users make; forming and splitting groups |
+//! | `config` | Settings, from code and from the environment |
+//! | `executor` | Runs one rank's plan over links and kernels; holds the one wait loop |
+//! | `global` | Between processes: orchestrator, handshake, TCP link |
+//! | `local` | Within a host: one link, over the heap or a shared mapping |
+//! | `health` | Faults, departures and each rank's last calls |
+//! | `kernels` | The N-to-M reduce, in vector code |
+//! | `strategies` | Plans, their generators, the selector and the verifier |
+//! | `link`, `signature`, `element`, `rank`, `error` | The words that the others share |
+
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+
+mod communicator;
+mod config;
+mod element;
+mod error;
+mod executor;
+mod global;
+mod health;
+mod kernels;
+mod link;
+mod local;
+mod rank;
+mod registry;
+mod signature;
+mod strategies;
+mod tensor;
+
+pub use communicator::{Buffer, Communicator, Counts, Handle, SharedSlice, Slices};
+pub use config::{CollectiveConfig, LinkChoice};
+pub use element::{Element, ReduceOperation};
+pub use error::CollectiveError;
+pub use global::{Orchestrator, Secret, start_global_orchestrator};
+pub use rank::MAX_RANKS;
+pub use registry::{
+    PeerId, all_reduce, broadcast, finish_collective, reduce, register, reset_collective,
+};
+pub use strategies::{AllReduceStrategy, BlockStrategy, BroadcastStrategy, ReduceStrategy};

@@ -1,0 +1,138 @@
+//! What the executor asks of a link. A link lends memory, never blocks, and keeps each pair's
+//! messages in order.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::rank::Rank;
+use crate::signature::Signature;
+
+/// How many messages a link holds for one peer.
+pub(crate) const DEPTH: usize = 8;
+
+/// The largest message in a group of `size` ranks. It shrinks as the group grows, which bounds the
+/// memory that a rank's links take.
+pub(crate) fn largest_message(size: usize) -> usize {
+    ((2 << 20) / size.next_power_of_two()).clamp(32 << 10, 512 << 10)
+}
+
+/// What a receiver must expect of a message, field for field.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Envelope {
+    /// The low half of the call's number.
+    pub call: u32,
+    pub bytes: u32,
+    pub signature: Signature,
+}
+
+/// Sends and receives have queues of their own, so that they can pass collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Queue {
+    Collectives,
+    Messages,
+}
+
+/// The part that a message plays in its plan.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    Plain,
+    Loan,
+    Reply,
+}
+
+pub(crate) struct Outgoing<'a> {
+    pub envelope: &'a Envelope,
+    pub role: Role,
+    /// Set if the peer may use the caller's own memory in place of a copy.
+    pub resting: Option<Resting>,
+}
+
+/// Memory that its owner leaves alone until [`Link::settle`] or [`Link::reclaim`].
+#[derive(Clone, Copy)]
+pub(crate) struct Resting {
+    /// Holds the payload from the message's commit on.
+    pub payload: *const u8,
+    /// Where the reply to a loan belongs.
+    pub reply: *mut u8,
+}
+
+#[derive(Debug)]
+pub(crate) enum Trouble {
+    /// The peer is in another call.
+    Unexpected(Envelope),
+    /// The peer is gone, or sent something that no rank would.
+    Broken(String),
+}
+
+pub(crate) type LinkResult<T> = Result<T, Trouble>;
+
+/// One rank's end of its connections to some peers.
+///
+/// A step first waits until all its messages have [`arrived`](Self::arrived) and all its peers
+/// have room. It then peeks, reserves, computes, commits and releases without waiting again.
+pub(crate) trait Link: Send {
+    /// Prepares for traffic with `peer`, before any step needs it.
+    fn open(&mut self, _peer: Rank) -> LinkResult<()> {
+        Ok(())
+    }
+
+    fn has_room(&mut self, peer: Rank, role: Role) -> LinkResult<bool>;
+
+    /// Whether the next message, or with [`Role::Loan`] the next reply, is there in full.
+    ///
+    /// # Safety
+    ///
+    /// `landing` is where the payload is bound for, and the link may put it there at once. It must
+    /// be writable for `expected.bytes`, and the same each time until the message is released.
+    unsafe fn arrived(
+        &mut self,
+        peer: Rank,
+        role: Role,
+        expected: &Envelope,
+        landing: Option<*mut u8>,
+    ) -> LinkResult<bool>;
+
+    /// The payload that has arrived, readable until it is released.
+    fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<*const u8>;
+
+    /// Where the step must write the payload, if this link needs one more copy of it.
+    fn reserve(&mut self, _peer: Rank, _message: &Outgoing) -> LinkResult<Option<*mut u8>> {
+        Ok(None)
+    }
+
+    /// Sends the reserved message.
+    ///
+    /// # Safety
+    ///
+    /// `payload` is readable for the envelope's length, and `message.resting` keeps its promise.
+    unsafe fn commit(
+        &mut self,
+        peer: Rank,
+        message: &Outgoing,
+        payload: *const u8,
+    ) -> LinkResult<()>;
+
+    fn release(&mut self, peer: Rank, role: Role);
+
+    /// Pushes out what is queued. Returns a peer that must act before the call can end.
+    fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)>;
+
+    /// Whether queued data moves only while [`settle`](Self::settle) is being called.
+    fn has_backlog(&self) -> bool {
+        false
+    }
+
+    /// Sleeps until `peer` may have acted, or for `limit`.
+    fn sleep(&mut self, peer: Rank, limit: Duration);
+
+    /// Whether nothing more will come from `peer`, beyond what is here already.
+    fn is_gone(&self, peer: Rank, has_left: bool) -> bool;
+
+    /// Ends all traffic after a failure, and gives up whatever was peeked at.
+    fn withdraw(&mut self);
+
+    /// Waits until no peer touches resting memory. All of the thread's links must have withdrawn.
+    fn reclaim(&mut self) {}
+}

@@ -1,0 +1,148 @@
+//! Buffers that users allocate in shared memory, which other processes reach where they lie.
+//!
+//! The host's memory file has one stripe for the segment, then one for each seat. A process
+//! allocates in the stripe of its first seat, and maps as much of the others' as it has needed.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use memmap2::{MmapMut, MmapRaw};
+use parking_lot::RwLock;
+
+use super::{MemoryFile, Segment};
+
+const STRIPE: u64 = 1 << 40;
+/// A multiple of every page size in use.
+const GRANULE: usize = 64 << 10;
+
+pub(crate) struct Heap {
+    file: MemoryFile,
+    stripe: u64,
+    is_used: AtomicBool,
+    table: RwLock<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// The file offset and length of the allocation at each address.
+    by_address: BTreeMap<usize, (u64, usize)>,
+    /// The length of the allocation at each file offset.
+    by_offset: BTreeMap<u64, usize>,
+}
+
+impl Heap {
+    pub(super) fn file_bytes(seats: usize) -> u64 {
+        (seats as u64 + 1) * STRIPE
+    }
+
+    pub(super) fn new(file: MemoryFile, seat: usize) -> Self {
+        let stripe = (seat as u64 + 1) * STRIPE;
+        Self { file, stripe, is_used: AtomicBool::new(false), table: RwLock::default() }
+    }
+
+    /// The file offset of this memory, if it lies within one allocation.
+    #[inline]
+    pub(super) fn locate(&self, start: *const u8, bytes: usize) -> Option<u64> {
+        if !self.is_used.load(Ordering::Relaxed) {
+            return None;
+        }
+        let table = self.table.read();
+        let (address, &(offset, length)) = table.by_address.range(..=start.addr()).next_back()?;
+        let within = start.addr() - address;
+        (within + bytes <= length).then_some(offset + within as u64)
+    }
+
+    fn allocate(&self, bytes: usize) -> io::Result<MmapRaw> {
+        let mut table = self.table.write();
+        let mut offset = self.stripe;
+        for (&taken, &length) in &table.by_offset {
+            if taken - offset >= bytes as u64 {
+                break;
+            }
+            offset = taken + length as u64;
+        }
+        if bytes as u64 > self.stripe + STRIPE - offset {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        // A file's pages escape the system's check for absurd requests; private ones do not.
+        drop(MmapMut::map_anon(bytes)?);
+        let map = self.file.map(offset, bytes)?;
+        self.file.commit(offset, bytes)?;
+        table.by_address.insert(map.as_ptr().addr(), (offset, bytes));
+        table.by_offset.insert(offset, bytes);
+        self.is_used.store(true, Ordering::Relaxed);
+        Ok(map)
+    }
+
+    fn free(&self, map: &MmapRaw) {
+        let mut table = self.table.write();
+        // A range that could not be zeroed stays taken.
+        if let Some((offset, bytes)) = table.by_address.remove(&map.as_ptr().addr())
+            && self.file.discard(offset, bytes).is_ok()
+        {
+            table.by_offset.remove(&offset);
+        }
+    }
+}
+
+/// One link's view of one peer's stripe.
+#[derive(Default)]
+pub(super) struct Window(Option<(u64, MmapRaw)>);
+
+impl Window {
+    /// The addresses of `bytes` at two file offsets that a peer named. Earlier ones become invalid.
+    pub fn reach(
+        &mut self,
+        heap: &Heap,
+        seats: usize,
+        offsets: [u64; 2],
+        bytes: usize,
+    ) -> io::Result<[*mut u8; 2]> {
+        let (low, high) = (offsets[0].min(offsets[1]), offsets[0].max(offsets[1]));
+        let stripe = low / STRIPE * STRIPE;
+        let end = (high - stripe).saturating_add(bytes as u64);
+        if stripe == 0 || stripe >= Heap::file_bytes(seats) || end > STRIPE {
+            return Err(io::Error::other("it named memory outside the shared heap"));
+        }
+        let map = match &mut self.0 {
+            Some((start, map)) if *start == stripe && end <= map.len() as u64 => map,
+            window => {
+                let length = usize::try_from(end.next_power_of_two()).map_err(io::Error::other)?;
+                &mut window.insert((stripe, heap.file.map(stripe, length)?)).1
+            }
+        };
+        Ok(offsets.map(|offset| map.as_mut_ptr().wrapping_add((offset - stripe) as usize)))
+    }
+}
+
+/// Zeroed, page-aligned memory: on a host's heap, or private where no other process could use it.
+pub(crate) struct Allocation {
+    map: MmapRaw,
+    host: Option<Arc<Segment>>,
+}
+
+impl Allocation {
+    pub fn new(host: Option<&Arc<Segment>>, bytes: usize) -> io::Result<Self> {
+        let bytes =
+            bytes.max(1).checked_next_multiple_of(GRANULE).ok_or(io::ErrorKind::OutOfMemory)?;
+        let map = match host.and_then(|segment| segment.heap()) {
+            Some(heap) => heap.allocate(bytes)?,
+            None => MmapMut::map_anon(bytes)?.into(),
+        };
+        Ok(Self { map, host: host.cloned() })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.map.as_mut_ptr()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Some(heap) = self.host.as_ref().and_then(|segment| segment.heap()) {
+            heap.free(&self.map);
+        }
+    }
+}

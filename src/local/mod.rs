@@ -1,0 +1,23 @@
+//! Within a host: one link, over private memory for threads or a shared mapping for processes.
+
+mod bell;
+mod heap;
+mod link;
+mod pool;
+mod segment;
+#[cfg_attr(target_os = "linux", path = "system/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "system/other.rs")]
+mod system;
+
+pub(crate) use heap::Allocation;
+pub(crate) use link::LocalLink;
+pub(crate) use segment::Segment;
+pub(crate) use system::{MemoryFile, Neighbourhood, usable_cores};
+
+/// How another process of the same user opens a [`MemoryFile`].
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct FileHandle {
+    pub pid: u32,
+    descriptor: i32,
+    inode: u64,
+}

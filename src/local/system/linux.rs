@@ -1,0 +1,115 @@
+//! What Linux offers for sharing memory between processes.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::process::{Pid, PidfdFlags, Resource};
+use rustix::thread::futex;
+
+use super::FileHandle;
+
+/// Names the machine, and the part of it within which processes can share memory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Neighbourhood {
+    pub machine: String,
+    scope: (u64, u64, u32),
+}
+
+impl Neighbourhood {
+    /// Host names will not do: containers may share one, and one machine may have several.
+    pub fn of_this_process() -> Option<Self> {
+        let namespace = |kind| Some(fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino());
+        Some(Self {
+            machine: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?,
+            scope: (namespace("net")?, namespace("pid")?, rustix::process::geteuid().as_raw()),
+        })
+    }
+}
+
+/// A sparse file in memory. It has no name, so it goes with its last user, other users cannot open
+/// it, and the size of `/dev/shm` does not limit it.
+pub(crate) struct MemoryFile(File);
+
+impl MemoryFile {
+    pub fn create() -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(rustix::fs::memfd_create("burn-ccl", flags)?);
+        file.set_permissions(Permissions::from_mode(0o600))?;
+        // Reading past the end of a file that has shrunk would raise SIGBUS.
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(Self(file))
+    }
+
+    pub fn handle(&self) -> io::Result<FileHandle> {
+        let inode = self.0.metadata()?.ino();
+        Ok(FileHandle { pid: std::process::id(), descriptor: self.0.as_raw_fd(), inode })
+    }
+
+    /// Opens the file, and makes it `bytes` long if nobody has yet.
+    pub fn open(handle: FileHandle, bytes: u64) -> io::Result<Self> {
+        let path = format!("/proc/{}/fd/{}", handle.pid, handle.descriptor);
+        let file = File::options().read(true).write(true).open(path)?;
+        let is_sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !is_sealed || file.metadata()?.ino() != handle.inode {
+            return Err(io::Error::other("the descriptor is not the one that was announced"));
+        }
+        // Going past this limit would raise SIGXFSZ.
+        if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes) {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        file.set_len(bytes)?;
+        Ok(Self(file))
+    }
+
+    pub fn map(&self, offset: u64, bytes: usize) -> io::Result<MmapRaw> {
+        MmapOptions::new().offset(offset).len(bytes).map_raw(&self.0)
+    }
+
+    /// Backs a range with zeroed pages now, so that a lack of memory is an error and not a signal.
+    pub fn commit(&self, offset: u64, bytes: usize) -> io::Result<()> {
+        let allocate =
+            || rustix::fs::fallocate(&self.0, FallocateFlags::empty(), offset, bytes as u64);
+        Ok(rustix::io::retry_on_intr(allocate)?)
+    }
+
+    /// Gives a range's pages back to the system.
+    pub fn discard(&self, offset: u64, bytes: usize) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(&self.0, flags, offset, bytes as u64)?)
+    }
+}
+
+/// True for a zombie too, and whatever children the process has left behind.
+pub(super) fn has_exited(pid: u32) -> bool {
+    let Some(pid) = Pid::from_raw(pid as i32) else { return false };
+    match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
+        Ok(process) => {
+            let mut events = [PollFd::new(&process, PollFlags::IN)];
+            rustix::event::poll(&mut events, Some(&Timespec::default())) == Ok(1)
+        }
+        Err(error) => error == rustix::io::Errno::SRCH,
+    }
+}
+
+/// Sleeps for at most `limit`, unless `word` no longer holds `value`.
+pub(super) fn wait(word: &AtomicU32, value: u32, limit: Duration) {
+    let _ = futex::wait(word, futex::Flags::empty(), value, limit.try_into().ok().as_ref());
+}
+
+pub(super) fn wake_all(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}
+
+/// The cores that this thread may run on, one bit each.
+pub(crate) fn usable_cores() -> Vec<u64> {
+    let Ok(set) = rustix::thread::sched_getaffinity(None) else { return vec![u64::MAX; 16] };
+    let word = |word| (0..64).map(|bit| u64::from(set.is_set(word * 64 + bit)) << bit).sum();
+    (0..rustix::thread::CpuSet::MAX_CPU / 64).map(word).collect()
+}

@@ -1,0 +1,67 @@
+//! Where the ranks are. All ranks hold the same copy, so they all make the same choices.
+
+use crate::rank::Rank;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Place {
+    /// Equal for ranks that share memory.
+    pub host: usize,
+    /// Equal for ranks that share an address space.
+    pub process: usize,
+    /// Whether the rank's machine has more ranks than cores.
+    pub crowded: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Topology {
+    places: Vec<Place>,
+    /// The ranks of each host, both in rising order.
+    hosts: Vec<Vec<Rank>>,
+    crowded: bool,
+    one_process: bool,
+}
+
+impl Topology {
+    pub fn new(places: Vec<Place>) -> Self {
+        let mut ranks: Vec<_> = Rank::all(places.len()).collect();
+        let host = |rank: &Rank| places[rank.index()].host;
+        ranks.sort_by_key(host);
+        let mut hosts: Vec<_> = ranks.chunk_by(|a, b| host(a) == host(b)).map(Vec::from).collect();
+        hosts.sort();
+        let crowded = places.iter().any(|place| place.crowded);
+        let one_process = places.iter().all(|place| place.process == places[0].process);
+        Self { places, hosts, crowded, one_process }
+    }
+
+    pub fn size(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn place(&self, rank: Rank) -> Place {
+        self.places[rank.index()]
+    }
+
+    pub fn hosts(&self) -> &[Vec<Rank>] {
+        &self.hosts
+    }
+
+    /// The ranks that share memory with `rank`, itself included.
+    pub fn host_of(&self, rank: Rank) -> &[Rank] {
+        let host =
+            self.hosts.iter().find(|ranks| self.place(ranks[0]).host == self.place(rank).host);
+        host.expect("every rank has a host")
+    }
+
+    /// Every rank, host by host, so that a ring crosses each host's network link once.
+    pub fn by_host(&self) -> Vec<Rank> {
+        self.hosts.concat()
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
+    pub fn is_one_process(&self) -> bool {
+        self.one_process
+    }
+}

@@ -1,0 +1,127 @@
+use super::verify;
+use crate::rank::Rank;
+use crate::strategies::choice::Levels;
+use crate::strategies::choice::Strategy::{self, *};
+use crate::strategies::recipe::Algorithm;
+use crate::strategies::*;
+
+const ALL_REDUCE: [Strategy; 8] =
+    [Centralized, Tree(1), Tree(2), Tree(3), Ring, HalvingDoubling, OneShot, TwoShot];
+const TREES: [Strategy; 4] = [Centralized, Tree(1), Tree(2), Tree(5)];
+
+fn topology(size: usize, host: impl Fn(usize) -> usize) -> Topology {
+    let place = |rank| Place { host: host(rank), process: rank, crowded: false };
+    Topology::new((0..size).map(place).collect())
+}
+
+/// One host, hosts of three, and ranks dealt out over hosts of unequal size.
+fn topologies(size: usize) -> [Topology; 3] {
+    [topology(size, |_| 0), topology(size, |rank| rank / 3), topology(size, |rank| rank % 7 % 5)]
+}
+
+fn plans(recipe: Recipe, topology: &Topology) -> Vec<Plan> {
+    Rank::all(topology.size()).map(|rank| recipe.plan(topology, rank)).collect()
+}
+
+fn prove(recipe: Recipe, topology: &Topology, single_step: bool) {
+    if let Err(fault) = verify(recipe.pattern, &plans(recipe, topology), single_step) {
+        panic!("{recipe:?} on {:?}: {fault}", topology.hosts());
+    }
+}
+
+fn patterns(size: usize) -> [(Pattern, Vec<Strategy>); 8] {
+    let root = Rank::new(size * 2 / 3);
+    [
+        (Pattern::AllReduce, ALL_REDUCE.into()),
+        (Pattern::Reduce(root), [&TREES[..], &[TwoShot]].concat()),
+        (Pattern::Broadcast(root), TREES.into()),
+        (Pattern::AllGather, vec![OneShot, Ring]),
+        (Pattern::ReduceScatter, vec![OneShot, Ring]),
+        (Pattern::AllToAll, vec![OneShot]),
+        (Pattern::Gather(root), vec![OneShot]),
+        (Pattern::Scatter(root), vec![OneShot]),
+    ]
+}
+
+#[test]
+fn every_flat_generator_is_right_for_1_to_64_ranks() {
+    for size in 1..=64 {
+        let topology = &topologies(size)[2];
+        for (pattern, strategies) in patterns(size) {
+            for strategy in strategies {
+                prove(Recipe { pattern, algorithm: Algorithm::Flat(strategy) }, topology, false);
+            }
+        }
+    }
+}
+
+#[test]
+fn every_hierarchy_is_right_for_1_to_64_ranks() {
+    for (size, topology) in (1..=64).flat_map(|size| topologies(size).map(|t| (size, t))) {
+        for (pattern, globals) in patterns(size).into_iter().take(3) {
+            for local in [Centralized, Tree(2), Ring, TwoShot] {
+                for &global in &globals {
+                    let algorithm = Algorithm::Hierarchical { local, global };
+                    prove(Recipe { pattern, algorithm }, &topology, false);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn whatever_is_asked_for_half_types_are_rounded_once() {
+    for topology in [3, 4, 9, 20].into_iter().flat_map(topologies) {
+        for (pattern, strategies) in patterns(topology.size()) {
+            for whole in strategies.into_iter().chain([Auto, Hierarchical]) {
+                let levels = Levels { whole, ..Levels::default() };
+                let wishes = Preferences {
+                    all_reduce: levels,
+                    reduce: levels,
+                    broadcast: levels,
+                    blocks: levels,
+                };
+                for bytes in [0, 1 << 16, 1 << 30] {
+                    let request = Request { pattern, bytes, single_step: true };
+                    prove(select(request, &topology, &wishes), &topology, true);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn auto_follows_size_and_topology() {
+    let choice = |bytes, topology| {
+        let request = Request { pattern: Pattern::AllReduce, bytes, single_step: false };
+        select(request, &topology, &Preferences::default()).algorithm
+    };
+    assert_eq!(choice(8, topology(2, |_| 0)), Algorithm::Flat(OneShot));
+    assert_eq!(choice(1 << 26, topology(2, |_| 0)), Algorithm::Flat(TwoShot));
+    assert_eq!(choice(1 << 28, topology(8, |rank| rank)), Algorithm::Flat(Ring));
+    assert!(matches!(
+        choice(1 << 20, topology(8, |rank| rank / 4)),
+        Algorithm::Hierarchical { .. }
+    ));
+}
+
+#[test]
+fn each_kind_of_damage_is_found() {
+    type Damage = fn(&mut Vec<Step>);
+    let cases: [(Strategy, Damage, &str); 7] = [
+        (Ring, |steps| drop(steps.remove(1)), "does not match"),
+        (OneShot, |steps| steps[1].sources.push(Operand::Input), "twice"),
+        (OneShot, |steps| steps[1].sources.reverse(), "wrong chunk"),
+        (OneShot, |steps| steps[1].completes = false, "wrong chunk"),
+        (OneShot, |steps| drop(steps.remove(0)), "deadlock"),
+        (OneShot, |steps| steps[0].span.start = 1, "out of bounds"),
+        (TwoShot, |steps| steps[0].sources = vec![Operand::Output], "unwritten"),
+    ];
+    for (strategy, damage, expected) in cases {
+        let recipe = Recipe { pattern: Pattern::AllReduce, algorithm: Algorithm::Flat(strategy) };
+        let mut plans = plans(recipe, &topology(4, |_| 0));
+        damage(&mut plans[1].steps);
+        let fault = verify(recipe.pattern, &plans, false).unwrap_err();
+        assert!(fault.contains(expected), "{strategy:?}: expected `{expected}`, got `{fault}`");
+    }
+}

@@ -1,0 +1,237 @@
+//! The collectives that split and join tensors along a dimension.
+//!
+//! Each moves that dimension to the front, where the parts lie end to end, runs the collective on
+//! slices, and moves it back.
+
+use burn::tensor::kind::Basic;
+use burn::tensor::{Bytes, Device, Tensor};
+
+use super::description::Description;
+use super::host::{Home, Host};
+use crate::communicator::{Communicator, Counts, View};
+use crate::element::ReduceOperation;
+use crate::error::Result;
+use crate::executor::Buffers;
+use crate::signature::{Collective, Signature};
+use crate::strategies::Pattern;
+
+impl Communicator {
+    /// Gives every rank all ranks' tensors, joined along `dim` in rank order. They may differ in
+    /// length along `dim`.
+    ///
+    /// ```
+    /// # use burn::tensor::{Device, Tensor};
+    /// # let comm = burn_ccl::Communicator::from_env()?;
+    /// let columns = Tensor::<2>::ones([4, 3], &Device::flex());
+    /// assert_eq!(comm.all_gather(columns, 1)?.dims(), [4, 3 * comm.size()]);
+    /// # Ok::<(), burn_ccl::CollectiveError>(())
+    /// ```
+    pub fn all_gather<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        dim: usize,
+    ) -> Result<Tensor<D, K>> {
+        let signature = self.along::<D>(Signature::new(Collective::AllGather), dim)?;
+        let (host, home) = Host::of(tensor, self)?;
+        Ok(home.receive(self.join(signature, Pattern::AllGather, host, dim)?))
+    }
+
+    /// Like [`all_gather`](Self::all_gather), but only `root` gets the result.
+    pub fn gather<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        dim: usize,
+        root: usize,
+    ) -> Result<Option<Tensor<D, K>>> {
+        let root = self.named("root", root)?;
+        let signature = self.along::<D>(Signature::new(Collective::Gather).with_root(root), dim)?;
+        let (host, home) = Host::of(tensor, self)?;
+        let whole = self.join(signature, Pattern::Gather(root), host, dim)?;
+        Ok((root.index() == self.rank()).then(|| home.receive(whole)))
+    }
+
+    /// Reduces all ranks' tensors, and gives each rank its part of the result along `dim`. Where
+    /// that does not divide evenly, the first ranks get one more.
+    pub fn reduce_scatter<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        op: ReduceOperation,
+        dim: usize,
+    ) -> Result<Tensor<D, K>> {
+        let (host, home) = Host::of(tensor, self)?;
+        let signature =
+            self.along::<D>(self.reduction(Collective::ReduceScatter, host.data_type(), op)?, dim)?;
+        let whole = host.description();
+        Ok(home.receive(self.divide(signature, Pattern::ReduceScatter, Some(host), &whole, dim)?))
+    }
+
+    /// Splits the tensor that `root` passes as [`reduce_scatter`](Self::reduce_scatter) does, and
+    /// gives each rank its part on `device`. The others pass `None`.
+    pub fn scatter<const D: usize, K: Basic>(
+        &self,
+        root: usize,
+        tensor: Option<Tensor<D, K>>,
+        dim: usize,
+        device: &Device,
+    ) -> Result<Tensor<D, K>> {
+        let signature = self.along::<D>(Signature::new(Collective::Scatter), dim)?;
+        let (host, whole) = self.describe_from(signature, root, tensor)?;
+        let (home, root) = (Home::on::<D, K>(device, &whole, self)?, self.named("root", root)?);
+        Ok(home.receive(self.divide(
+            signature.with_root(root),
+            Pattern::Scatter(root),
+            host,
+            &whole,
+            dim,
+        )?))
+    }
+
+    /// Splits `tensor` along `split_dim` as [`reduce_scatter`](Self::reduce_scatter) does, sends
+    /// part `i` to rank `i`, and joins what it receives along `join_dim`. The ranks' tensors may
+    /// differ in length along `join_dim`.
+    pub fn all_to_all<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        split_dim: usize,
+        join_dim: usize,
+    ) -> Result<Tensor<D, K>> {
+        let signature = self.along::<D>(Signature::new(Collective::AllToAll), split_dim)?;
+        self.along::<D>(signature, join_dim)?;
+        let signature =
+            if join_dim == split_dim { signature } else { signature.with_parts([join_dim]) };
+        let (host, home) = Host::of(tensor, self)?;
+        let lengths = self.balanced(host.shape()[split_dim]);
+        Ok(home.receive(self.swap_parts(signature, host, lengths, split_dim, join_dim)?.0))
+    }
+
+    /// Sends the next `lengths[i]` of `tensor` along `dim` to rank `i`. Returns what it receives,
+    /// joined along `dim`, and how much of that came from each rank.
+    pub fn all_to_all_v<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        dim: usize,
+        lengths: &[usize],
+    ) -> Result<(Tensor<D, K>, Vec<usize>)> {
+        let signature = self.along::<D>(Signature::new(Collective::AllToAll), dim)?;
+        let (host, home) = Host::of(tensor, self)?;
+        if lengths.len() != self.size() || total(lengths) != host.shape()[dim] {
+            let (length, size) = (host.shape()[dim], self.size());
+            return Err(self.invalid(format!(
+                "it needs {size} lengths that add up to {length}, but passed {lengths:?}"
+            )));
+        }
+        let (joined, lengths) = self.swap_parts(signature, host, lengths.into(), dim, dim)?;
+        Ok((home.receive(joined), lengths))
+    }
+
+    fn along<const D: usize>(&self, signature: Signature, dim: usize) -> Result<Signature> {
+        match dim < D {
+            true => Ok(signature.with_dim(dim)),
+            false => {
+                Err(self.invalid(format!("it names dimension {dim} of a tensor that has {D}")))
+            }
+        }
+    }
+
+    fn balanced(&self, length: usize) -> Vec<usize> {
+        (0..self.size())
+            .map(|rank| length / self.size() + usize::from(rank < length % self.size()))
+            .collect()
+    }
+
+    fn join(&self, signature: Signature, pattern: Pattern, own: Host, dim: usize) -> Result<Host> {
+        let parts = self.share(signature, &own.description())?;
+        Description::check_alike(&parts, dim, signature, self)?;
+        let lengths: Vec<_> = parts.iter().map(|part| part.shape[dim]).collect();
+        let whole = parts[0].resized(dim, total(&lengths));
+        let has_whole = !matches!(pattern, Pattern::Gather(root) if root.index() != self.rank());
+        let kept = if has_whole { whole.clone() } else { whole.resized(dim, 0) };
+        let counts: Vec<_> = parts.iter().map(Description::elements).collect();
+        self.through_front(Some(own), kept, dim, |buffers| {
+            let view = View { data_type: whole.data_type, shape: Some(&whole.shape), buffers };
+            self.run_blocks(signature, pattern, view, Counts::PerRank(&counts))
+        })
+    }
+
+    fn divide(
+        &self,
+        signature: Signature,
+        pattern: Pattern,
+        host: Option<Host>,
+        whole: &Description,
+        dim: usize,
+    ) -> Result<Host> {
+        let lengths = self.balanced(whole.shape[dim]);
+        let counts = counts(whole, dim, &lengths);
+        self.through_front(host, whole.resized(dim, lengths[self.rank()]), dim, |buffers| {
+            let view = View { data_type: whole.data_type, shape: Some(&whole.shape), buffers };
+            self.run_blocks(signature, pattern, view, Counts::PerRank(&counts))
+        })
+    }
+
+    /// Runs `call` from `input` to a new tensor like `output`, with `dim` in front in both.
+    fn through_front(
+        &self,
+        input: Option<Host>,
+        output: Description,
+        dim: usize,
+        call: impl FnOnce(Buffers) -> Result<()>,
+    ) -> Result<Host> {
+        let input = input.map(|input| input.led_by(dim));
+        let mut output = Host::zeros(&output.led_by(dim), self)?;
+        call(Buffers::apart(input.as_ref().map_or(&[], Host::bytes), output.bytes_mut()))?;
+        Ok(output.led_by(dim))
+    }
+
+    fn swap_parts(
+        &self,
+        signature: Signature,
+        own: Host,
+        lengths: Vec<usize>,
+        split: usize,
+        join: usize,
+    ) -> Result<(Host, Vec<usize>)> {
+        let sent = counts(&own.description(), split, &lengths);
+        let all = self.share(signature, &(own.description(), lengths))?;
+        Description::check_alike(all.iter().map(|(whole, _)| whole), join, signature, self)?;
+        let part = |(whole, lengths): &(Description, Vec<usize>)| {
+            whole.resized(split, lengths.get(self.rank()).copied().unwrap_or(0))
+        };
+        let parts: Vec<_> = all.iter().map(part).collect();
+        let received: Vec<_> = parts.iter().map(Description::elements).collect();
+        let lengths: Vec<_> = parts.iter().map(|part| part.shape[join]).collect();
+        let joined = parts[0].resized(join, total(&lengths));
+
+        let (data_type, own) = (own.data_type(), own.led_by(split));
+        let mut result = Host::zeros(&joined.led_by(join), self)?;
+        let view = View {
+            data_type,
+            shape: None,
+            buffers: Buffers::apart(own.bytes(), result.bytes_mut()),
+        };
+        self.all_to_all_view(signature.on(data_type, &[]), view, &sent, &received)?;
+        if split != join {
+            // Each part has arrived with `split` in front, and needs `join` there.
+            let mut rest = result.bytes_mut();
+            for part in parts {
+                let bytes = rest
+                    .split_off_mut(..part.elements() * data_type.size())
+                    .expect("they were counted");
+                let arrived =
+                    Host::from_bytes(Bytes::from_bytes_vec(bytes.into()), &part.led_by(split));
+                bytes.copy_from_slice(arrived.led_by(split).led_by(join).bytes());
+            }
+        }
+        Ok((result.led_by(join), lengths))
+    }
+}
+
+fn total(lengths: &[usize]) -> usize {
+    lengths.iter().fold(0, |sum, &length| sum.saturating_add(length))
+}
+
+/// The elements in each part of `whole`, cut along `dim` into these lengths.
+fn counts(whole: &Description, dim: usize, lengths: &[usize]) -> Vec<usize> {
+    let layer = whole.resized(dim, 1).elements();
+    lengths.iter().map(|length| length.saturating_mul(layer)).collect()
+}
