@@ -23,6 +23,9 @@ pub(crate) fn largest_message(size: usize) -> usize {
 pub(crate) struct Envelope {
     /// The low half of the call's number.
     pub call: u32,
+    /// A digest of the calls before it. Ranks that only sent in one of those may not have heard
+    /// yet that they disagreed.
+    pub history: u32,
     pub bytes: u32,
     pub signature: Signature,
 }
@@ -47,6 +50,8 @@ pub(crate) struct Outgoing<'a> {
     pub role: Role,
     /// Set if the peer may use the caller's own memory in place of a copy.
     pub resting: Option<Resting>,
+    /// How far into a cache line the caller's part of the step starts. A copy is fastest there too.
+    pub skew: usize,
 }
 
 /// Memory that its owner leaves alone until [`Link::settle`] or [`Link::reclaim`].

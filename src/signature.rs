@@ -79,7 +79,7 @@ impl Signature {
     }
 
     pub(crate) fn with_parts(self, parts: impl IntoIterator<Item = usize>) -> Self {
-        Self { parts: (digest(parts) >> 32) as u32 | 1, ..self }
+        Self { parts: (digest(parts.into_iter().map(|part| part as u64)) >> 32) as u32 | 1, ..self }
     }
 
     pub(crate) fn preamble(self) -> Self {
@@ -116,7 +116,8 @@ fn pack(shape: &[usize]) -> [u8; 16] {
         let mut rest = dim as u128 + 1;
         while rest > 0 {
             if shift == u128::BITS {
-                return (u128::from(digest(shape.iter().copied())) << 64).to_le_bytes();
+                return (u128::from(digest(shape.iter().map(|&dim| dim as u64))) << 64)
+                    .to_le_bytes();
             }
             packed |= (rest & 0x7f | if rest > 0x7f { 0x80 } else { 0 }) << shift;
             (rest, shift) = (rest >> 7, shift + 8);
@@ -126,9 +127,10 @@ fn pack(shape: &[usize]) -> [u8; 16] {
 }
 
 /// The same in every build, which the standard library's hasher does not promise.
-fn digest(values: impl IntoIterator<Item = usize>) -> u64 {
+#[inline]
+pub(crate) fn digest(values: impl IntoIterator<Item = u64>) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-    let mix = |state: u64, value| (state.rotate_left(29) ^ value as u64).wrapping_mul(ODD);
+    let mix = |state: u64, value: u64| (state.rotate_left(29) ^ value).wrapping_mul(ODD);
     values.into_iter().fold(ODD, mix)
 }
 

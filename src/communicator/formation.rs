@@ -96,6 +96,7 @@ fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) 
             process,
             address,
             neighbourhood: Neighbourhood::of_this_process(),
+            label: settings.host.clone(),
             memory: file.as_ref().and_then(|file| file.handle().ok()),
             cores: usable_cores(),
         },
@@ -152,8 +153,8 @@ fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) 
 fn leaders(members: &[global::Member]) -> Vec<usize> {
     let mut first = HashMap::new();
     let leader = |(node, member): (usize, &'_ global::Member)| match &member.site {
-        Site { neighbourhood: Some(near), memory: Some(_), .. } => {
-            *first.entry(near.clone()).or_insert(node)
+        Site { neighbourhood: Some(near), memory: Some(_), label, .. } => {
+            *first.entry((near.clone(), label.clone())).or_insert(node)
         }
         _ => node,
     };

@@ -52,7 +52,7 @@ impl Exchange<'_> {
         let departure = || watch.health.departure(to?);
         let outcome = watch.doom().or_else(departure).map_or(Ok(()), Err).and_then(|()| {
             let lanes = [(&mut self.outbound, &send), (&mut self.inbound, &receive)];
-            match lanes.map(|(lane, call)| Some(lane.as_mut()?.1.start(call.as_ref()?, 0))) {
+            match lanes.map(|(lane, call)| Some(lane.as_mut()?.1.start(call.as_ref()?, 0, 0))) {
                 [Some(send), Some(receive)] => complete(&mut [send, receive], &watch),
                 [Some(run), None] | [None, Some(run)] => complete(&mut [run], &watch),
                 [None, None] => Ok(()),

@@ -117,11 +117,11 @@ impl Communicator {
     /// Runs a collective call. Every collective comes through here.
     pub(crate) fn execute(&self, call: &Call) -> Result<()> {
         let mut executor = self.enter(&self.0.collectives)?;
-        let number = self.0.recorder().record(call.signature);
+        let (number, history) = self.0.recorder().record(call.signature);
         let watch = self.watch(Some(number));
         let outcome = match watch.doom() {
             Some(error) => Err(error),
-            None => complete(&mut [executor.start(call, number)], &watch),
+            None => complete(&mut [executor.start(call, number, history)], &watch),
         };
         outcome.map_err(|error| self.0.fail(number, error))
     }

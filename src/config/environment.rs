@@ -18,6 +18,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 pub(crate) struct Settings {
     pub preferences: Preferences,
     pub link: LinkChoice,
+    pub host: String,
     pub join_timeout: Duration,
     pub call_timeout: Duration,
 }
@@ -88,6 +89,7 @@ impl CollectiveConfig {
         Ok(Settings {
             preferences: self.preferences,
             link: or_variable(self.link, "BURN_CCL_LINK")?.unwrap_or_default(),
+            host: or_variable(self.host.clone(), "BURN_CCL_HOST")?.unwrap_or_default(),
             join_timeout: timeout.unwrap_or(JOIN_TIMEOUT),
             call_timeout: timeout.unwrap_or(CALL_TIMEOUT),
         })

@@ -56,6 +56,7 @@ pub struct CollectiveConfig {
     address: Option<String>,
     secret: Option<Secret>,
     link: Option<LinkChoice>,
+    host: Option<String>,
     timeout: Option<Duration>,
     preferences: Preferences,
 }
@@ -104,6 +105,12 @@ impl CollectiveConfig {
         Self { link: Some(link), ..self }
     }
 
+    /// Labels this process's host, in place of `BURN_CCL_HOST`. Processes with different labels
+    /// never share memory, so one machine can stand in for several.
+    pub fn with_host(self, label: impl Into<String>) -> Self {
+        Self { host: Some(label.into()), ..self }
+    }
+
     /// How long to wait for a rank that is alive, in place of `BURN_CCL_TIMEOUT`. By default a
     /// rank gets 5 minutes to join, and 30 minutes to make a call.
     pub fn with_timeout(self, timeout: Duration) -> Self {
@@ -146,6 +153,7 @@ impl CollectiveConfig {
                 ("the node's rank", format!("{:?}", config.node)),
                 ("the global address", format!("{:?}", config.address)),
                 ("the link", format!("{:?}", config.link)),
+                ("the host", format!("{:?}", config.host)),
                 ("the timeout", format!("{:?}", config.timeout)),
             ];
             let strategies = config.preferences.named().map(|(name, it)| (name, format!("{it:?}")));

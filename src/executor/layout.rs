@@ -23,13 +23,10 @@ impl Geometry {
         // Measured on a 2-core AMD EPYC (Zen 5, 1 MiB of L2 a core). Staged tiles must stay in L2;
         // on a network, several in flight cover the round trip.
         let (tile, tiles) = match topology.hosts().len() {
-            1 if topology.is_one_process() => (128 << 10, 2),
-            1 => (64 << 10, 2),
-            _ => (256 << 10, 2),
+            1 if topology.is_one_process() => (256 << 10, 2),
+            1 => (128 << 10, 2),
+            _ => (512 << 10, 2),
         };
-        let env =
-            |name, default: usize| std::env::var(name).map_or(default, |v| v.parse().unwrap()); //TUNE
-        let (tile, tiles) = (env("TILE", tile >> 10) << 10, env("TILES", tiles)); //TUNE
         assert!(tiles * WINDOW <= DEPTH);
         let tile = largest_message(topology.size()).min(tile);
         Self { tile, step: tile * tiles }

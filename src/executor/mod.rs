@@ -1,6 +1,7 @@
 //! Runs one rank's plan over its links: the only code that moves and reduces data.
 
 mod buffers;
+mod crowding;
 mod layout;
 mod links;
 mod program;
@@ -67,7 +68,7 @@ impl Executor {
 
     /// Binds `call` to a plan. Nothing moves until the run is passed to [`complete`].
     #[inline]
-    pub fn start<'a>(&'a mut self, call: &'a Call<'a>, number: u64) -> Run<'a> {
+    pub fn start<'a>(&'a mut self, call: &'a Call<'a>, number: u64, history: u32) -> Run<'a> {
         let reduction = call.signature.data_type().zip(call.signature.op());
         let request = Request {
             pattern: call.pattern,
@@ -85,7 +86,7 @@ impl Executor {
             Layout::new(&call.cut, program, self.geometry, self.topology.size()),
             &call.buffers,
             kernel.unwrap_or(Kernel::COPY),
-            Envelope { call: number as u32, bytes: 0, signature: call.signature },
+            Envelope { call: number as u32, history, bytes: 0, signature: call.signature },
             &mut self.links,
             &mut self.workspace,
         )

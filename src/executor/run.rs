@@ -173,7 +173,9 @@ impl<'a> Run<'a> {
                 Some(Resting { payload: self.whole(home, extent)?, reply })
             });
         let envelope = self.envelope;
-        let message = |role| Outgoing { envelope: &envelope, role, resting };
+        let buffer = if step.sources.contains(&Input) { Input } else { Output };
+        let skew = self.buffers.locate(buffer, extent.of(buffer, 0)).0.addr() % 64;
+        let message = |role| Outgoing { envelope: &envelope, role, resting, skew };
 
         self.workspace.sources.clear();
         for &source in &step.sources {

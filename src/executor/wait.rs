@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::crowding;
 use super::links::Failure;
 use super::run::Run;
 use crate::error::{CollectiveError, Result};
@@ -87,6 +88,9 @@ impl Stall {
         let waited = self.since.elapsed();
         if waited < YIELD_FOR {
             std::thread::yield_now();
+            if watch.spins > 0 && watch.rank > peer {
+                crowding::note_yield(self.since.elapsed() - waited);
+            }
             return Ok(());
         }
         let signature = run.envelope().signature;
@@ -144,14 +148,20 @@ impl Watch<'_> {
         let suspicion = match trouble {
             Trouble::Broken(cause) => CollectiveError::Lost { rank: peer.index(), cause },
             Trouble::Unexpected(theirs) => {
+                let differs = theirs.signature != signature;
                 let error = mismatch((self.rank, signature), (peer, theirs.signature));
-                let lead = |call: CallNumber| theirs.call.wrapping_sub(call as u32) as i32;
-                let Some(call) = self.call.filter(|&call| lead(call) != 0) else { return error };
-                // The ranks parted ways in the earlier of the two calls.
-                let their_call = call.saturating_add_signed(lead(call).into());
-                self.health.compare(their_call, (peer, theirs.signature));
-                self.report(signature, peer);
-                error
+                match self.call.map(|call| (call, theirs.call.wrapping_sub(call as u32) as i32)) {
+                    Some((call, lead)) if lead != 0 || !differs => {
+                        // The ranks parted ways in an earlier call, which one of them can name.
+                        let their_call = call.saturating_add_signed(lead.into());
+                        self.health.compare(their_call, (peer, theirs.signature));
+                        self.health.replay(self.rank, peer);
+                        let calls = ["one series of collectives", "another"].map(String::from);
+                        let ranks = [peer.index(), self.rank.index()];
+                        if differs { error } else { CollectiveError::Mismatch { ranks, calls } }
+                    }
+                    _ => return error,
+                }
             }
         };
         let deadline = Instant::now() + INQUEST;

@@ -38,6 +38,8 @@ pub(crate) struct Site {
     /// For data connections.
     pub address: SocketAddr,
     pub neighbourhood: Option<Neighbourhood>,
+    /// Nodes with different labels are on different hosts, whatever their neighbourhood.
+    pub label: String,
     /// The file that the node offers its host, if it can share memory.
     pub memory: Option<FileHandle>,
     /// The cores that the node may run on, one bit each.

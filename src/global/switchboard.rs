@@ -129,16 +129,9 @@ fn prepare(wire: &mut Wire, encrypted: bool) -> io::Result<()> {
         wire.stop_encrypting();
     }
     #[cfg(target_os = "linux")]
-    if stays_on_host(wire)? && std::env::var("BBR").is_err() {
-        //TUNE
+    if stays_on_host(wire)? {
         // There is no congestion to control here, and BBR, where it is the default, paces anyway.
         let _ = socket2::SockRef::from(&**wire.socket()).set_tcp_congestion(b"reno");
     }
-    if let Ok(v) = std::env::var("SOCKBUF") {
-        let s = socket2::SockRef::from(&**wire.socket());
-        let v: usize = v.parse().unwrap();
-        s.set_send_buffer_size(v << 10)?;
-        s.set_recv_buffer_size(v << 10)?;
-    } //TUNE
     wire.socket().set_nonblocking(true)
 }

@@ -136,6 +136,18 @@ impl Health {
         }
     }
 
+    /// Publishes the last calls of `rank`, oldest first, for the others to compare with theirs.
+    pub fn replay(&self, rank: Rank, awaited: Rank) {
+        let Some((_, log)) = self.recorders.iter().find(|(owner, _)| *owner == rank) else {
+            return;
+        };
+        for call in log.calls().saturating_sub(8)..=log.calls() {
+            if let Some(signature) = log.get(call) {
+                self.publish(Notice::Waiting { rank, call, signature, awaited });
+            }
+        }
+    }
+
     /// Why collective call number `call` cannot succeed, if it cannot.
     #[inline]
     pub fn doom(&self, call: CallNumber) -> Option<CollectiveError> {

@@ -4,33 +4,42 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::CallNumber;
-use crate::signature::Signature;
+use crate::signature::{Signature, digest};
 
 const DEPTH: u64 = 64;
 
 pub(crate) struct Recorder {
     calls: AtomicU64,
+    history: AtomicU64,
     entries: [[AtomicU64; 4]; DEPTH as usize],
 }
 
 impl Default for Recorder {
     fn default() -> Self {
-        Self { calls: AtomicU64::new(0), entries: std::array::from_fn(|_| Default::default()) }
+        Self {
+            calls: 0.into(),
+            history: 0.into(),
+            entries: std::array::from_fn(|_| Default::default()),
+        }
     }
 }
 
 impl Recorder {
-    /// Notes the next call and returns its number. One thread at a time may call this.
+    /// Notes the next call. Returns its number, and a digest of the calls before it. One thread at
+    /// a time may call this.
     #[inline]
-    pub fn record(&self, signature: Signature) -> CallNumber {
+    pub fn record(&self, signature: Signature) -> (CallNumber, u32) {
+        let (words, history) =
+            (bytemuck::cast::<_, [u64; 4]>(signature), self.history.load(Relaxed));
+        self.history.store(digest([history].into_iter().chain(words)), Relaxed);
         let call = self.calls.load(Relaxed) + 1;
         // A reader that sees a word of the new entry then also sees that the old one is stale.
         fence(Release);
-        for (slot, word) in self.entry(call).iter().zip(bytemuck::cast::<_, [u64; 4]>(signature)) {
+        for (slot, word) in self.entry(call).iter().zip(words) {
             slot.store(word, Relaxed);
         }
         self.calls.store(call, Release);
-        call
+        (call, (history >> 32) as u32)
     }
 
     pub fn calls(&self) -> CallNumber {

@@ -19,6 +19,17 @@ pub(crate) struct Tile<'a> {
     pub divisor: usize,
 }
 
+impl Tile<'_> {
+    /// The bytes to reduce first, so that the rest is stored to whole cache lines. Large
+    /// allocations usually start 16 bytes into one.
+    #[inline(always)]
+    fn head(&self, element: usize) -> usize {
+        const WORTH_ALIGNING: usize = 2048;
+        let last = self.destinations.last().filter(|_| self.bytes >= WORTH_ALIGNING);
+        last.map_or(0, |last| last.addr().wrapping_neg() % 64 / element * element)
+    }
+}
+
 /// An element type and an operator, erased to one function.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel(unsafe fn(&Tile));
@@ -96,23 +107,27 @@ unsafe fn reduce_at<T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(
 ) {
     // SAFETY: the caller promises what `Kernel::run` asks for.
     dispatch!(level, simd => unsafe {
-        let done = blocks::<_, T, W, Op, BLOCK>(simd, tile, 0);
-        let done = blocks::<_, T, W, Op, 8>(simd, tile, done);
-        blocks::<_, T, W, Op, 1>(simd, tile, done);
+        let mut done = 0;
+        for end in [tile.head(size_of::<T>()), tile.bytes] {
+            done = blocks::<_, T, W, Op, BLOCK>(simd, tile, done, end);
+            done = blocks::<_, T, W, Op, 4>(simd, tile, done, end);
+            done = blocks::<_, T, W, Op, 1>(simd, tile, done, end);
+        }
     });
 }
 
-/// Reduces whole blocks of `N` elements from byte `at` on, and returns where it stopped. A block
+/// Reduces whole blocks of `N` elements between bytes `at` and `end`, and returns where it stopped. A block
 /// stays in registers from its first load to its last store, so a destination may be a source.
 #[inline(always)]
 unsafe fn blocks<S: Simd, T: Storage<W>, W: Number, Op: Operator, const N: usize>(
     simd: S,
     tile: &Tile,
     mut at: usize,
+    end: usize,
 ) -> usize {
-    let &Tile { sources, destinations, bytes, divisor } = tile;
+    let &Tile { sources, destinations, divisor, .. } = tile;
     let (first, rest) = (sources[0], &sources[1..]);
-    while bytes - at >= size_of::<[T; N]>() {
+    while end - at >= size_of::<[T; N]>() {
         // SAFETY: the loop's condition keeps the block within every operand.
         unsafe {
             let mut block = T::widen(simd, first.add(at).cast::<[T; N]>().read_unaligned());

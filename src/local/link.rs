@@ -16,14 +16,18 @@ use super::segment::{Head, INLINE, Ring, Segment};
 use crate::link::{DEPTH, Envelope, Link, LinkResult, Outgoing, Queue, Role, Trouble};
 use crate::rank::Rank;
 
-/// Below this, a copy costs less than waiting for the peer to finish with the original.
+/// Below this, a copy costs less than waiting for the peer to finish with the original. A loan is
+/// waited for anyway.
 const SMALLEST_UNCOPIED: usize = 16 << 10;
 
 /// Where a message's payload is.
 #[derive(Clone, Copy, PartialEq)]
 enum Carrier {
     Inline,
-    Tile(usize),
+    Tile {
+        index: usize,
+        skew: usize,
+    },
     /// In the sender's own memory: the payload's place, then the reply's. Addresses between
     /// threads, and offsets into the shared heap between processes.
     Resting([u64; 2]),
@@ -36,7 +40,7 @@ impl Carrier {
     fn encode(self) -> (u16, [u64; 2]) {
         match self {
             Self::Inline => (0, [0; 2]),
-            Self::Tile(index) => (1, [index as u64, 0]),
+            Self::Tile { index, skew } => (1, [index as u64, skew as u64]),
             Self::Resting(places) => (2, places),
         }
     }
@@ -44,7 +48,7 @@ impl Carrier {
     fn decode(kind: u16, words: [u64; 2]) -> Self {
         match kind & !Self::LOAN {
             0 => Self::Inline,
-            1 => Self::Tile(words[0] as usize),
+            1 => Self::Tile { index: words[0] as usize, skew: words[1] as usize },
             _ => Self::Resting(words),
         }
     }
@@ -144,7 +148,7 @@ impl LocalLink {
         for _ in 0..newly {
             match peer.carriers[peer.released as usize % DEPTH] {
                 Carrier::Inline => {}
-                Carrier::Tile(tile) => self.pool.let_go(tile),
+                Carrier::Tile { index, .. } => self.pool.let_go(index),
                 Carrier::Resting(_) => self.resting -= 1,
             }
             peer.released = peer.released.wrapping_add(1);
@@ -162,7 +166,8 @@ impl LocalLink {
     /// How the peers of this link would name the memory that `message` rests in.
     fn places(&self, message: &Outgoing) -> Option<[u64; 2]> {
         let bytes = message.envelope.bytes as usize;
-        let resting = message.resting.filter(|_| bytes >= SMALLEST_UNCOPIED)?;
+        let resting =
+            message.resting.filter(|_| bytes >= SMALLEST_UNCOPIED || message.role == Role::Loan)?;
         let reply = if message.role == Role::Loan { resting.reply } else { resting.payload };
         let name = |place: *const u8| match self.segment.heap() {
             Some(heap) => heap.locate(place, bytes),
@@ -246,8 +251,8 @@ impl Link for LocalLink {
         let [payload, reply] = match Carrier::decode(kind, words) {
             Carrier::Inline if bytes <= INLINE => [tail; 2],
             Carrier::Inline => return Err(garbled()),
-            Carrier::Tile(tile) => {
-                [self.segment.tile(self.queue, seat, tile, bytes).ok_or_else(garbled)?; 2]
+            Carrier::Tile { index, skew } => {
+                [self.segment.tile(self.queue, seat, index, skew, bytes).ok_or_else(garbled)?; 2]
             }
             Carrier::Resting(places) => self.borrow(seat, places, bytes)?,
         };
@@ -260,18 +265,20 @@ impl Link for LocalLink {
         if message.role == Role::Reply {
             return self.peers[seat].reply.take().map(Some).ok_or_else(garbled);
         }
-        let mut fresh = None;
+        let (mut fresh, skew) = (None, message.skew);
         let carrier = match (self.places(message), message.role, self.common_tile) {
             (Some(places), ..) => Carrier::Resting(places),
             (None, Role::Plain, _) if bytes <= INLINE => Carrier::Inline,
-            (None, Role::Plain, Some(tile)) => Carrier::Tile(tile),
+            (None, Role::Plain, Some(index)) => Carrier::Tile { index, skew },
             (None, role, _) => {
-                let tile = self.pool.take();
-                self.common_tile = (role == Role::Plain).then_some(tile);
+                let index = self.pool.take();
+                self.common_tile = (role == Role::Plain).then_some(index);
                 fresh = Some(
-                    self.segment.tile(self.queue, self.seat, tile, bytes).ok_or_else(garbled)?,
+                    self.segment
+                        .tile(self.queue, self.seat, index, skew, bytes)
+                        .ok_or_else(garbled)?,
                 );
-                Carrier::Tile(tile)
+                Carrier::Tile { index, skew }
             }
         };
         let peer = &mut self.peers[seat];
@@ -321,7 +328,9 @@ impl Link for LocalLink {
         match carrier {
             Carrier::Inline => {}
             // A loan's tile is held until it is released, and until its reply has been read.
-            Carrier::Tile(tile) => (0..=usize::from(is_loan)).for_each(|_| self.pool.hold(tile)),
+            Carrier::Tile { index, .. } => {
+                (0..=usize::from(is_loan)).for_each(|_| self.pool.hold(index))
+            }
             Carrier::Resting(_) => self.resting += 1,
         }
         Ok(())
@@ -331,8 +340,9 @@ impl Link for LocalLink {
         let seat = self.seats[peer.index()];
         let peer = &mut self.peers[seat];
         if role == Role::Loan {
-            if let Some(Loan { carrier: Carrier::Tile(tile), .. }) = peer.loans.pop_front() {
-                self.pool.let_go(tile);
+            if let Some(Loan { carrier: Carrier::Tile { index, .. }, .. }) = peer.loans.pop_front()
+            {
+                self.pool.let_go(index);
             }
             return;
         }

@@ -16,9 +16,12 @@ use crate::link::{DEPTH, Envelope, Queue};
 use crate::rank::Rank;
 
 /// The largest payload that travels in its cell.
-pub const INLINE: usize = 208;
+pub const INLINE: usize = 204;
 
-/// One message. A payload of up to 16 bytes shares a cache line with the stamp.
+/// What a tile has beyond the largest payload, so that this can start anywhere in a cache line.
+const SLACK: usize = 4096;
+
+/// One message. A payload of up to 12 bytes shares a cache line with the stamp.
 #[repr(C, align(256))]
 pub struct Cell {
     /// The message's number plus one, stored last.
@@ -88,7 +91,7 @@ impl Layout {
     }
 
     fn bytes(self) -> usize {
-        self.tiles() + self.pairs() * DEPTH * self.tile
+        self.tiles() + self.pairs() * DEPTH * (self.tile + SLACK)
     }
 
     /// Ordered pairs of seats, once for each queue.
@@ -160,17 +163,20 @@ impl Segment {
         self.layout.seats * DEPTH
     }
 
-    /// A tile of `owner`, or `None` if there is no such tile or `bytes` do not fit in it.
+    /// The place `skew` bytes into a tile of `owner`, if there is one with room for `bytes`.
     pub(super) fn tile(
         &self,
         queue: Queue,
         owner: usize,
         index: usize,
+        skew: usize,
         bytes: usize,
     ) -> Option<*mut u8> {
-        (index < self.tiles_per_seat() && bytes <= self.layout.tile).then(|| {
+        (index < self.tiles_per_seat() && skew < SLACK && bytes <= self.layout.tile).then(|| {
             let index = self.layout.pair(queue, owner, 0) * DEPTH + index;
-            self.map.as_mut_ptr().wrapping_add(self.layout.tiles() + index * self.layout.tile)
+            self.map
+                .as_mut_ptr()
+                .wrapping_add(self.layout.tiles() + index * (self.layout.tile + SLACK) + skew)
         })
     }
 }

@@ -143,6 +143,7 @@ impl Builder {
                 if source == Operand::Output
                     && last.span == span
                     && last.destinations == [Operand::Output]
+                    && !matches!(last.sources[..], [Operand::Loan(_)])
                     && to.iter().all(|to| matches!(to, Operand::Peer(_))) =>
             {
                 last.destinations.extend(to);

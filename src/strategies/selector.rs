@@ -120,7 +120,8 @@ impl Medium {
         };
         let phases = if pattern == Pattern::AllReduce { 2.0 } else { 1.0 };
         match (strategy, pattern) {
-            (OneShot, Pattern::AllReduce) => even(1.0, others, others * incast),
+            // A tenth more, as every rank reduces everything.
+            (OneShot, Pattern::AllReduce) => even(1.0, others, 1.1 * others * incast),
             (OneShot, _) => even(1.0, others, spread * incast),
             (TwoShot, Pattern::AllReduce) => {
                 even(2.0, 2.0 * others, 2.0 * spread * incast * self.loan)
