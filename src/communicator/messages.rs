@@ -37,7 +37,7 @@ impl Exchange<'_> {
         let call = |signature, pattern, bytes, buffers| Call {
             signature,
             pattern,
-            cut: Cut::Stretches(bytes),
+            cut: Cut::Whole(bytes),
             buffers,
         };
         let to = self.outbound.as_ref().map(|lane| lane.0).filter(|_| sent.is_some());

@@ -74,12 +74,7 @@ impl Communicator {
 
     pub(super) fn synchronize(&self, signature: Signature) -> Result<()> {
         let buffers = Buffers::in_place(&mut []);
-        self.execute(&Call {
-            signature,
-            pattern: Pattern::AllReduce,
-            cut: Cut::Stretches(0),
-            buffers,
-        })
+        self.execute(&Call { signature, pattern: Pattern::AllReduce, cut: Cut::Whole(0), buffers })
     }
 
     pub(crate) fn all_reduce_view(&self, view: View, op: ReduceOperation) -> Result<()> {
@@ -123,12 +118,7 @@ impl Communicator {
         bytes: usize,
     ) -> Result<()> {
         let signature = view.sign(signature, bytes);
-        self.execute(&Call {
-            signature,
-            pattern,
-            cut: Cut::Stretches(bytes),
-            buffers: view.buffers,
-        })
+        self.execute(&Call { signature, pattern, cut: Cut::Whole(bytes), buffers: view.buffers })
     }
 
     /// The signature of a call that reduces, if its type can be.

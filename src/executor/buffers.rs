@@ -1,5 +1,6 @@
 //! The caller's memory for the length of one call.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -11,6 +12,8 @@ pub(crate) struct Buffers<'a> {
     output: *mut [u8],
     /// If not empty, these make up the one buffer of a call in place.
     pieces: &'a [Piece<'a>],
+    /// The piece that was located last. The next is nearly always that or the one after.
+    last_piece: Cell<usize>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -44,11 +47,11 @@ impl<'a> Piece<'a> {
 impl<'a> Buffers<'a> {
     pub fn in_place(bytes: &'a mut [u8]) -> Self {
         let output = std::ptr::from_mut(bytes);
-        Self { input: output, output, pieces: &[], borrow: PhantomData }
+        Self { input: output, output, pieces: &[], last_piece: Cell::new(0), borrow: PhantomData }
     }
 
     pub fn apart(input: &'a [u8], output: &'a mut [u8]) -> Self {
-        Self { input, output, pieces: &[], borrow: PhantomData }
+        Self { input, output, pieces: &[], last_piece: Cell::new(0), borrow: PhantomData }
     }
 
     /// Every piece must be a whole number of elements.
@@ -68,6 +71,20 @@ impl<'a> Buffers<'a> {
         self.pieces.last().map_or(self.output.len(), Piece::end)
     }
 
+    #[inline]
+    fn piece_at(&self, offset: usize) -> &Piece<'a> {
+        let holds = |&index: &usize| {
+            self.pieces
+                .get(index)
+                .is_some_and(|piece| (piece.offset..piece.end()).contains(&offset))
+        };
+        let near = [self.last_piece.get(), self.last_piece.get() + 1].into_iter().find(holds);
+        self.last_piece.set(
+            near.unwrap_or_else(|| self.pieces.partition_point(|piece| piece.end() <= offset)),
+        );
+        &self.pieces[self.last_piece.get()]
+    }
+
     /// Where `range` of a buffer starts, and how much of it lies there without a gap.
     #[inline]
     pub(super) fn locate(&self, buffer: Operand, range: Range<usize>) -> (*mut u8, usize) {
@@ -76,8 +93,7 @@ impl<'a> Buffers<'a> {
             assert!(range.is_empty() || range.end <= bytes.len());
             (bytes, range.start.min(bytes.len()), range.len())
         } else {
-            let piece =
-                &self.pieces[self.pieces.partition_point(|piece| piece.end() <= range.start)];
+            let piece = self.piece_at(range.start);
             (piece.bytes, range.start - piece.offset, range.end.min(piece.end()) - range.start)
         };
         (bytes.cast::<u8>().wrapping_add(start), length)

@@ -27,7 +27,7 @@ impl Geometry {
             1 => (128 << 10, 2),
             _ => (512 << 10, 2),
         };
-        assert!(tiles * WINDOW <= DEPTH);
+        assert!(tiles * WINDOW <= DEPTH / 2, "links keep the other half for batching");
         let tile = largest_message(topology.size()).min(tile);
         Self { tile, step: tile * tiles }
     }
@@ -35,9 +35,9 @@ impl Geometry {
 
 /// How a call's buffers divide into a plan's chunks.
 pub(crate) enum Cut<'a> {
-    /// Input and output are this many bytes. Each round takes the next stretch, and cuts it evenly.
-    Stretches(usize),
-    /// Chunk `i` is the block of rank `i`. Each round takes the next part of every block.
+    /// Input and output are this many bytes, which the chunks share evenly.
+    Whole(usize),
+    /// Chunk `i` is the block of rank `i`.
     Blocks { input: Blocks<'a>, output: Blocks<'a>, total: usize },
 }
 
@@ -75,51 +75,57 @@ impl Cut<'_> {
     /// The size by which a strategy is chosen.
     pub(super) fn total(&self) -> usize {
         match *self {
-            Self::Stretches(total) | Self::Blocks { total, .. } => total,
+            Self::Whole(total) | Self::Blocks { total, .. } => total,
         }
     }
 }
 
 /// A cut, at one round.
 pub struct Layout<'a> {
-    cut: &'a Cut<'a>,
+    scheme: Scheme<'a>,
     pub tile: usize,
     /// What a mean divides by.
     pub group_size: usize,
-    chunks: usize,
-    /// The bytes that a round takes from the stretch, or from each block.
+    /// How far each round moves on.
     stride: usize,
-    /// Where the last round ends.
-    end: usize,
-    /// Where this round starts.
+    /// Where this round starts, and where the last one ends.
     start: usize,
-    /// The length of a chunk of this round's stretch.
-    chunk: usize,
+    end: usize,
+}
+
+enum Scheme<'a> {
+    /// Each round takes the next part of every block.
+    Blocks { input: Blocks<'a>, output: Blocks<'a> },
+    /// The same, with blocks as long as the last round's end, cut off at `total`. Each core then
+    /// streams through one stretch of memory.
+    Shares { total: usize },
+    /// Each round takes the next stretch, and cuts it into this many chunks. A span of several
+    /// chunks is then in one piece.
+    Stretches { chunks: usize },
+}
+
+fn share(bytes: usize, chunks: usize) -> usize {
+    bytes.div_ceil(chunks).next_multiple_of(ALIGNMENT)
 }
 
 impl<'a> Layout<'a> {
     #[inline]
-    pub fn new(cut: &'a Cut<'a>, program: &Program, geometry: Geometry, group_size: usize) -> Self {
-        let (stride, end) = match *cut {
-            Cut::Stretches(bytes) if program.widest == 1 => (geometry.step * program.chunks, bytes),
-            Cut::Stretches(bytes) => {
-                let chunk = geometry.step / program.widest;
-                (chunk.next_multiple_of(ALIGNMENT) * program.chunks, bytes)
+    pub fn new(cut: &Cut<'a>, program: &Program, geometry: Geometry, group_size: usize) -> Self {
+        let &Program { chunks, widest, .. } = program;
+        let (scheme, stride, end) = match *cut {
+            Cut::Blocks { input, output, .. } => (
+                Scheme::Blocks { input, output },
+                geometry.step,
+                input.longest().max(output.longest()),
+            ),
+            Cut::Whole(total) if widest == 1 => {
+                (Scheme::Shares { total }, geometry.step, share(total, chunks))
             }
-            Cut::Blocks { input, output, .. } => {
-                (geometry.step, input.longest().max(output.longest()))
+            Cut::Whole(total) => {
+                (Scheme::Stretches { chunks }, share(geometry.step, widest) * chunks, total)
             }
         };
-        let (tile, chunks) = (geometry.tile, program.chunks);
-        let mut layout = Self { cut, tile, group_size, chunks, stride, end, start: 0, chunk: 0 };
-        layout.cut_stretch();
-        layout
-    }
-
-    fn cut_stretch(&mut self) {
-        let stretch = self.stride.min(self.end - self.start);
-        let share = if self.chunks == 1 { stretch } else { stretch.div_ceil(self.chunks) };
-        self.chunk = share.next_multiple_of(ALIGNMENT);
+        Self { scheme, tile: geometry.tile, group_size, stride, start: 0, end }
     }
 
     pub fn is_first_round(&self) -> bool {
@@ -129,26 +135,28 @@ impl<'a> Layout<'a> {
     /// Moves on, unless this round was the last.
     pub fn next_round(&mut self) -> bool {
         let more = self.end - self.start > self.stride;
-        if more {
-            self.start += self.stride;
-            self.cut_stretch();
-        }
+        self.start += if more { self.stride } else { 0 };
         more
     }
 
     /// The bytes of `span` in the input or the output.
     #[inline]
     pub fn range(&self, buffer: Operand, span: Span) -> Range<usize> {
-        let (start, length, end) = match *self.cut {
+        let (base, length, limit) = match self.scheme {
             _ if span == Span::SIGNAL => return 0..0,
-            Cut::Stretches(end) => {
-                (self.start + span.start * self.chunk, span.count * self.chunk, end)
-            }
-            Cut::Blocks { input, output, .. } => {
+            Scheme::Blocks { input, output } => {
                 let block = if buffer == Operand::Input { input } else { output }.get(span.start);
-                (block.start + self.start, self.stride, block.end)
+                (block.start, self.stride, block.end)
+            }
+            Scheme::Shares { total } => {
+                (span.start * self.end, self.stride, total.min((span.start + 1) * self.end))
+            }
+            Scheme::Stretches { chunks } => {
+                let chunk = share(self.stride.min(self.end - self.start), chunks);
+                (span.start * chunk, span.count * chunk, self.end)
             }
         };
-        start.min(end)..(start + length).min(end)
+        let start = base + self.start;
+        start.min(limit)..(start + length).min(limit)
     }
 }

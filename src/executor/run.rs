@@ -207,7 +207,7 @@ impl<'a> Run<'a> {
     }
 
     /// Adds the caller's buffers to the operands that the links have lent, and runs the kernel.
-    /// Returns a place that holds the whole result.
+    /// Returns a place that holds the whole result, if a peer needs it.
     #[inline]
     fn compute(&mut self, step: &Step, extent: &Extent) -> *const u8 {
         let writes_output = step.destinations.contains(&Output);
@@ -220,11 +220,13 @@ impl<'a> Run<'a> {
         let output = writes_output.then(|| self.whole(Output, extent)).flatten();
         let Workspace { sources, destinations, staging } = self.workspace;
         let written = output.or(destinations.first().copied());
-        let result = unchanged.or(written.map(<*mut u8>::cast_const)).unwrap_or_else(|| {
-            staging.resize(self.layout.tile, 0);
-            destinations.push(staging.as_mut_ptr());
-            destinations[0]
-        });
+        let unsent = peers(&step.destinations).next().is_none().then(std::ptr::dangling);
+        let result =
+            unchanged.or(written.map(<*mut u8>::cast_const)).or(unsent).unwrap_or_else(|| {
+                staging.resize(self.layout.tile, 0);
+                destinations.push(staging.as_mut_ptr());
+                destinations[0]
+            });
 
         let divisor = if step.completes { self.layout.group_size } else { 1 };
         let lent = destinations.len();

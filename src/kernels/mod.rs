@@ -24,7 +24,7 @@ impl Tile<'_> {
     /// allocations usually start 16 bytes into one.
     #[inline(always)]
     fn head(&self, element: usize) -> usize {
-        const WORTH_ALIGNING: usize = 2048;
+        const WORTH_ALIGNING: usize = 8192;
         let last = self.destinations.last().filter(|_| self.bytes >= WORTH_ALIGNING);
         last.map_or(0, |last| last.addr().wrapping_neg() % 64 / element * element)
     }
@@ -106,14 +106,38 @@ unsafe fn reduce_at<T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(
     tile: &Tile,
 ) {
     // SAFETY: the caller promises what `Kernel::run` asks for.
-    dispatch!(level, simd => unsafe {
-        let mut done = 0;
+    dispatch!(level, simd => unsafe { vectorised::<_, T, W, Op, BLOCK>(simd, tile) });
+}
+
+#[inline(always)]
+unsafe fn vectorised<S: Simd, T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(
+    simd: S,
+    tile: &Tile,
+) {
+    // SAFETY: the caller promises what `Kernel::run` asks for, and no end is past the tile's.
+    unsafe {
+        let mut at = 0;
         for end in [tile.head(size_of::<T>()), tile.bytes] {
-            done = blocks::<_, T, W, Op, BLOCK>(simd, tile, done, end);
-            done = blocks::<_, T, W, Op, 4>(simd, tile, done, end);
-            done = blocks::<_, T, W, Op, 1>(simd, tile, done, end);
+            // Where the operands can be counted at compile time, their addresses stay in registers.
+            at = match (tile.sources, tile.destinations) {
+                (&[a, b], &[c]) => blocks::<S, T, W, Op, BLOCK>(
+                    simd,
+                    &Tile { sources: &[a, b], destinations: &[c], ..*tile },
+                    at,
+                    end,
+                ),
+                (&[a, b], &[c, d]) => blocks::<S, T, W, Op, BLOCK>(
+                    simd,
+                    &Tile { sources: &[a, b], destinations: &[c, d], ..*tile },
+                    at,
+                    end,
+                ),
+                _ => blocks::<S, T, W, Op, BLOCK>(simd, tile, at, end),
+            };
+            at = blocks::<S, T, W, Op, 4>(simd, tile, at, end);
+            at = blocks::<S, T, W, Op, 1>(simd, tile, at, end);
         }
-    });
+    }
 }
 
 /// Reduces whole blocks of `N` elements between bytes `at` and `end`, and returns where it stopped. A block

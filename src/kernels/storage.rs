@@ -41,21 +41,30 @@ by_cast! {
     u64 => u64, i128; u32 => u32, i64; u16 => u16, i32; u8 => u8, i32;
 }
 
-// The `half` crate's conversions branch on NaN, which keeps them from being vectorised.
+// The `half` crate's conversions branch on NaN, which keeps them from being vectorised. These also
+// spare the shuffles: a block holds the low half of each 32-bit word first, then the high halves.
 impl Storage<f32> for bf16 {
     #[inline(always)]
     fn widen<S: Simd, const N: usize>(_: S, block: [Self; N]) -> [f32; N] {
-        map(block, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+        let mut result = map(block, |value| f32::from_bits(u32::from(value.to_bits()) << 16));
+        for (at, &pair) in block.as_chunks::<2>().0.iter().enumerate() {
+            let word: u32 = bytemuck::cast(pair);
+            result[at] = f32::from_bits(word << 16);
+            result[N / 2 + at] = f32::from_bits(word & 0xffff_0000);
+        }
+        result
     }
 
     #[inline(always)]
     fn narrow<S: Simd, const N: usize>(_: S, block: [f32; N]) -> [Self; N] {
-        // Rounds to nearest, ties to even. A NaN here came from a `bf16` or from the processor, so
-        // its low half is zero and rounding leaves it alone.
-        map(block, |value| {
-            let bits = value.to_bits();
-            Self::from_bits((bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16)
-        })
+        // To nearest, ties to even. A NaN here came from a `bf16` or from the processor, so its low
+        // half is zero and rounding leaves it alone.
+        let round = |value: f32| value.to_bits().wrapping_add(0x7fff + (value.to_bits() >> 16 & 1));
+        let mut result = map(block, |value| Self::from_bits((round(value) >> 16) as u16));
+        for (at, pair) in result.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            *pair = bytemuck::cast(round(block[at]) >> 16 | round(block[N / 2 + at]) & 0xffff_0000);
+        }
+        result
     }
 }
 

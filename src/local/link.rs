@@ -12,13 +12,18 @@ use std::time::Duration;
 use super::bell::Armed;
 use super::heap::Window;
 use super::pool::Pool;
-use super::segment::{Head, INLINE, Ring, Segment};
+use super::segment::{Cell, Head, INLINE, Ring, Segment};
 use crate::link::{DEPTH, Envelope, Link, LinkResult, Outgoing, Queue, Role, Trouble};
 use crate::rank::Rank;
 
 /// Below this, a copy costs less than waiting for the peer to finish with the original. A loan is
 /// waited for anyway.
 const SMALLEST_UNCOPIED: usize = 16 << 10;
+
+/// Small messages are released this many at a time, since a sender that has run ahead watches the
+/// counter, and each store to it then misses the cache. Plans need only the other half of a ring.
+const BATCH: u32 = DEPTH as u32 / 2;
+const LARGEST_BATCHED: usize = 32 << 10;
 
 /// Where a message's payload is.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,6 +77,7 @@ struct Peer {
     /// The length of the message that has arrived.
     bytes: usize,
     is_borrowed: bool,
+    is_loan: bool,
     /// Where the reply belongs, if the message being peeked at is a loan.
     reply: Option<*mut u8>,
     window: Window,
@@ -114,6 +120,7 @@ impl LocalLink {
             received: 0,
             bytes: 0,
             is_borrowed: false,
+            is_loan: false,
             reply: None,
             window: Window::default(),
         };
@@ -194,6 +201,18 @@ impl LocalLink {
     }
 }
 
+/// Starts to load the cell that a sender who has run ahead will have filled.
+fn prefetch(_cell: &Cell) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it is only a hint.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(
+            std::ptr::from_ref(_cell).cast(),
+            std::arch::x86_64::_MM_HINT_T0,
+        );
+    }
+}
+
 fn garbled() -> Trouble {
     Trouble::Broken("it wrote a message that makes no sense".into())
 }
@@ -232,6 +251,7 @@ impl Link for LocalLink {
         if head.envelope != *expected {
             return Err(Trouble::Unexpected(head.envelope));
         }
+        prefetch(&self.from(seat).cells[(number as usize + 1) % DEPTH]);
         self.acknowledge(seat, head.released);
         self.peers[seat].bytes = expected.bytes as usize;
         Ok(true)
@@ -256,7 +276,9 @@ impl Link for LocalLink {
             }
             Carrier::Resting(places) => self.borrow(seat, places, bytes)?,
         };
-        self.peers[seat].reply = (kind & Carrier::LOAN != 0).then_some(reply);
+        let peer = &mut self.peers[seat];
+        peer.is_loan = kind & Carrier::LOAN != 0;
+        peer.reply = peer.is_loan.then_some(reply);
         Ok(payload)
     }
 
@@ -348,12 +370,15 @@ impl Link for LocalLink {
         }
         peer.received = peer.received.wrapping_add(1);
         let (received, was_borrowed) = (peer.received, std::mem::take(&mut peer.is_borrowed));
+        let is_awaited = was_borrowed || peer.is_loan || peer.bytes > LARGEST_BATCHED;
         let ring = self.from(seat);
         if was_borrowed {
             ring.borrowing.store(0, Release);
         }
-        ring.released.store(received, Release);
-        self.segment.station(seat).bell.ring();
+        if is_awaited || received % BATCH == 0 {
+            ring.released.store(received, Release);
+            self.segment.station(seat).bell.ring();
+        }
     }
 
     fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)> {

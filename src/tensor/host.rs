@@ -1,5 +1,7 @@
 //! A tensor in host memory, and the way back to where it came from.
 
+use std::borrow::BorrowMut;
+
 use burn::backend::flex::{FlexTensor, Layout};
 use burn::backend::{BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind};
 use burn::tensor::kind::{Basic, Kind};
@@ -13,8 +15,8 @@ use crate::error::{CollectiveError, Result};
 use crate::executor::Buffers;
 
 /// Flex serves as the container for every backend's values. This one is always contiguous.
-pub struct Host {
-    tensor: FlexTensor,
+pub struct Host<T = FlexTensor> {
+    tensor: T,
     data_type: DataType,
 }
 
@@ -53,7 +55,65 @@ dtypes!(
     U64: u64, U32: u32, U16: u16, U8: u8
 );
 
+impl<T: BorrowMut<FlexTensor>> Host<T> {
+    #[inline]
+    pub fn new(mut tensor: T, comm: &Communicator) -> Result<Self> {
+        let data_type = data_type(tensor.borrow().dtype()).ok_or_else(|| {
+            comm.invalid(format!(
+                "tensors of {:?} cannot travel; dequantize or cast first",
+                tensor.borrow().dtype()
+            ))
+        })?;
+        compact(tensor.borrow_mut());
+        Ok(Self { tensor, data_type })
+    }
+
+    pub fn data_type(&self) -> DataType {
+        self.data_type
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        self.tensor.borrow().layout().shape()
+    }
+
+    pub fn description(&self) -> Description {
+        Description { data_type: self.data_type, shape: self.shape().into() }
+    }
+
+    #[inline]
+    fn length(&self) -> usize {
+        self.tensor.borrow().layout().num_elements() * self.data_type.size()
+    }
+
+    #[inline]
+    fn range(&self) -> std::ops::Range<usize> {
+        let start = self.tensor.borrow().layout().start_offset() * self.data_type.size();
+        start..start + self.length()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.tensor.borrow().bytes()[self.range()]
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let range = self.range();
+        if range.is_empty() {
+            &mut []
+        } else {
+            &mut storage_mut(self.tensor.borrow_mut(), self.data_type)[range]
+        }
+    }
+
+    pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
+        let (data_type, shape) = (self.data_type, self.tensor.borrow().layout().shape().clone());
+        call(View { data_type, shape: Some(&shape), buffers: Buffers::in_place(self.bytes_mut()) })
+    }
+}
+
 impl Host {
+    #[inline]
     pub fn of<const D: usize, K: Basic>(
         tensor: Tensor<D, K>,
         comm: &Communicator,
@@ -72,21 +132,10 @@ impl Host {
             }
             other => {
                 let tensor = Tensor::<D, K>::from_dispatch(other);
-                let home = Home::Device(tensor.device(), tensor.dtype());
+                let home = Home::Device(tensor.device().into(), tensor.dtype());
                 Ok((Self::from_data(tensor.try_into_data(), comm)?, home))
             }
         }
-    }
-
-    #[inline]
-    pub fn new(tensor: FlexTensor, comm: &Communicator) -> Result<Self> {
-        let data_type = data_type(tensor.dtype()).ok_or_else(|| {
-            comm.invalid(format!(
-                "tensors of {:?} cannot travel; dequantize or cast first",
-                tensor.dtype()
-            ))
-        })?;
-        Ok(Self { tensor, data_type }.compact())
     }
 
     pub fn from_data(data: Result<TensorData, impl ToString>, comm: &Communicator) -> Result<Self> {
@@ -122,63 +171,16 @@ impl Host {
         Self { tensor: FlexTensor::new(bytes, layout, dtype(*data_type)), data_type: *data_type }
     }
 
-    /// A view of storage that others share is copied too, or writing to it would copy all of that.
-    #[inline]
-    fn compact(self) -> Self {
-        match self.tensor.is_contiguous() && self.tensor.is_unique() && self.length() > 0 {
-            true => self,
-            false => Self { tensor: self.tensor.to_contiguous(), ..self },
-        }
-    }
-
     /// Swaps `dim` and the first dimension, so that parts along `dim` lie end to end.
-    pub fn led_by(self, dim: usize) -> Self {
-        if dim == 0 {
-            self
-        } else {
-            Self { tensor: self.tensor.transpose(0, dim), ..self }.compact()
+    pub fn led_by(mut self, dim: usize) -> Self {
+        if dim != 0 {
+            self.tensor = self.tensor.transpose(0, dim);
+            compact(&mut self.tensor);
         }
+        self
     }
 
-    pub fn data_type(&self) -> DataType {
-        self.data_type
-    }
-
-    pub fn shape(&self) -> &[usize] {
-        self.tensor.layout().shape()
-    }
-
-    pub fn description(&self) -> Description {
-        Description { data_type: self.data_type, shape: self.shape().into() }
-    }
-
-    fn length(&self) -> usize {
-        self.tensor.layout().num_elements() * self.data_type.size()
-    }
-
-    fn range(&self) -> std::ops::Range<usize> {
-        let start = self.tensor.layout().start_offset() * self.data_type.size();
-        start..start + self.length()
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &self.tensor.bytes()[self.range()]
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let range = self.range();
-        if range.is_empty() {
-            &mut []
-        } else {
-            &mut storage_mut(&mut self.tensor, self.data_type)[range]
-        }
-    }
-
-    pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
-        let (data_type, shape) = (self.data_type, self.tensor.layout().shape().clone());
-        call(View { data_type, shape: Some(&shape), buffers: Buffers::in_place(self.bytes_mut()) })
-    }
-
+    #[inline]
     pub fn into_flex(mut self) -> FlexTensor {
         if self.data_type == DataType::Bool && self.bytes().iter().any(|&byte| byte > 1) {
             // Only another process could have sent these, and they are no `bool`s.
@@ -188,10 +190,18 @@ impl Host {
     }
 }
 
+/// A view of storage that others share is copied too, or writing to it would copy all of that.
+#[inline]
+fn compact(tensor: &mut FlexTensor) {
+    if !tensor.is_contiguous() || !tensor.is_unique() || tensor.layout().num_elements() == 0 {
+        *tensor = tensor.to_contiguous();
+    }
+}
+
 /// Where a result goes.
 pub enum Home {
     Flex(DispatchAutodiffContext),
-    Device(Device, DType),
+    Device(Box<Device>, DType),
 }
 
 impl Home {
@@ -222,14 +232,14 @@ impl Home {
                 "it is sent {data_type} {shape:?}, but {device:?} has no {data_type}"
             )));
         }
-        Ok(Self::Device(device.clone(), dtype))
+        Ok(Self::Device(device.clone().into(), dtype))
     }
 
     #[inline]
     pub fn receive<const D: usize, K: Basic>(self, host: Host) -> Tensor<D, K> {
         let flex = host.into_flex();
         match self {
-            Self::Device(device, dtype) => Tensor::from_data(flex.into_data(), (&device, dtype)),
+            Self::Device(device, dtype) => Tensor::from_data(flex.into_data(), (&*device, dtype)),
             Self::Flex(autodiff) => {
                 let kind = DispatchTensorKind::Flex(match K::KIND {
                     Kind::Float => BackendTensor::Float(flex),
@@ -239,5 +249,17 @@ impl Home {
                 Tensor::from_dispatch(DispatchTensor { kind, autodiff })
             }
         }
+    }
+}
+
+/// The Flex tensor within `tensor`, if there is one that can be worked on where it lies.
+pub fn flex_within(tensor: &mut DispatchTensor) -> Option<&mut FlexTensor> {
+    match &mut tensor.kind {
+        DispatchTensorKind::Flex(BackendTensor::Float(flex) | BackendTensor::Int(flex))
+            if flex.dtype() != DType::Flex32 =>
+        {
+            Some(flex)
+        }
+        _ => None,
     }
 }

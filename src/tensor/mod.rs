@@ -8,11 +8,14 @@ mod messages;
 mod primitive;
 mod shared;
 
+use std::borrow::BorrowMut;
+
+use burn::backend::flex::FlexTensor;
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
 use self::description::Description;
-use self::host::{Home, Host};
+use self::host::{Home, Host, flex_within};
 pub(crate) use self::primitive::{broadcast_primitive, lend_primitive};
 use crate::communicator::{Buffer, Communicator, View};
 use crate::element::{DataType, ReduceOperation};
@@ -57,29 +60,36 @@ impl Communicator {
         tensors: Vec<Tensor<D, K>>,
         op: ReduceOperation,
     ) -> Result<Vec<Tensor<D, K>>> {
-        let (mut hosts, mut homes) =
-            (Vec::with_capacity(tensors.len()), Vec::with_capacity(tensors.len()));
-        for tensor in tensors {
-            let (host, home) = Host::of(tensor, self)?;
-            hosts.push(host);
-            homes.push(home);
+        // Tensors are large enough that moving hundreds of them about would take most of the time.
+        let mut tensors: Vec<_> = tensors.into_iter().map(Tensor::into_dispatch).collect();
+        if let Some(flex) = tensors.iter_mut().map(flex_within).collect::<Option<Vec<_>>>() {
+            let mut hosts =
+                flex.into_iter().map(|flex| Host::new(flex, self)).collect::<Result<Vec<_>>>()?;
+            self.all_reduce_hosts(&mut hosts, op)?;
+            return Ok(tensors.into_iter().map(Tensor::from_dispatch).collect());
         }
+        let fetch = |tensor| Host::of(Tensor::<D, K>::from_dispatch(tensor), self);
+        let (mut hosts, homes): (Vec<_>, Vec<_>) =
+            tensors.into_iter().map(fetch).collect::<Result<_>>()?;
         self.all_reduce_hosts(&mut hosts, op)?;
         Ok(homes.into_iter().zip(hosts).map(|(home, host)| home.receive(host)).collect())
     }
 
-    fn all_reduce_hosts(&self, hosts: &mut [Host], op: ReduceOperation) -> Result<()> {
+    fn all_reduce_hosts(
+        &self,
+        hosts: &mut [Host<impl BorrowMut<FlexTensor>>],
+        op: ReduceOperation,
+    ) -> Result<()> {
         let parts = hosts
             .iter()
             .flat_map(|host| host.shape().iter().copied().chain([host.data_type() as usize]));
         let layout = Signature::new(Collective::AllReduce).with_op(op).with_parts(parts);
-        let mut data_types = Vec::from(DataType::ALL);
-        data_types.retain(|&data_type| hosts.iter().any(|host| host.data_type() == data_type));
-        if data_types.is_empty() {
-            // Other ranks may have passed tensors, and must hear that this one has none.
-            data_types.push(DataType::F32);
-        }
-        for data_type in data_types {
+        // With no tensors there is still a call, since other ranks may have passed some.
+        let present =
+            hosts.iter().map(|host| 1 << host.data_type() as u32).reduce(|a, b| a | b).unwrap_or(1);
+        for &data_type in
+            DataType::ALL.iter().filter(|&&data_type| present >> data_type as u32 & 1 == 1)
+        {
             self.reduction(Collective::AllReduce, data_type, op)?;
             let of_type = hosts.iter_mut().filter(|host| host.data_type() == data_type);
             self.all_reduce_pieces(
