@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use burn::tensor::{BoolStore, DType};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +82,10 @@ impl DataType {
         bytes >> self.size().trailing_zeros()
     }
 
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
+    }
+
     /// Whether a partial result would lose something by being stored in this type, so that all
     /// ranks' values must meet in a single step.
     pub(crate) fn needs_single_step(self, op: ReduceOperation) -> bool {
@@ -92,3 +97,30 @@ impl DataType {
         }
     }
 }
+
+macro_rules! same_as_burn {
+    ($($name:ident),*) => {
+        impl From<DataType> for DType {
+            fn from(data_type: DataType) -> Self {
+                match data_type {
+                    $(DataType::$name => Self::$name,)*
+                    DataType::Bool => Self::Bool(BoolStore::Native),
+                }
+            }
+        }
+
+        impl TryFrom<DType> for DataType {
+            type Error = ();
+
+            fn try_from(dtype: DType) -> Result<Self, ()> {
+                match dtype {
+                    $(DType::$name => Ok(Self::$name),)*
+                    DType::Bool(BoolStore::Native | BoolStore::U8) => Ok(Self::Bool),
+                    _ => Err(()),
+                }
+            }
+        }
+    };
+}
+
+same_as_burn!(F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8);

@@ -28,13 +28,15 @@
 //! |---|---|
 //! | `registry` | The peer interface: a table from peer ids to communicators |
 //! | `tensor` | Burn tensors as buffers |
+//! | `gpu` | Calls on device memory: picks a route that all ranks share |
+//! | `vendor` | NCCL |
 //! | `communicator` | The calls that users make; forming and splitting groups |
 //! | `config` | Settings, from code and from the environment |
 //! | `executor` | Runs one rank's plan over links and kernels; holds the one wait loop |
 //! | `global` | Between processes: orchestrator, handshake, TCP link |
 //! | `local` | Within a host: one link, over the heap or a shared mapping |
 //! | `health` | Faults, departures and each rank's last calls |
-//! | `kernels` | The N-to-M reduce, in vector code |
+//! | `kernels` | The N-to-M reduce, in vector code and in CubeCL |
 //! | `strategies` | Plans, their generators, the selector and the verifier |
 //! | `link`, `signature`, `element`, `rank`, `error` | The words that the others share |
 
@@ -46,6 +48,8 @@ mod element;
 mod error;
 mod executor;
 mod global;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod health;
 mod kernels;
 mod link;
@@ -55,9 +59,11 @@ mod registry;
 mod signature;
 mod strategies;
 mod tensor;
+#[cfg(feature = "cuda")]
+mod vendor;
 
 pub use communicator::{Buffer, Communicator, Counts, Handle, SharedSlice, Slices};
-pub use config::{CollectiveConfig, LinkChoice};
+pub use config::{CollectiveConfig, LinkChoice, VendorChoice};
 pub use element::{Element, ReduceOperation};
 pub use error::CollectiveError;
 pub use global::{Orchestrator, Secret, start_global_orchestrator};

@@ -47,7 +47,7 @@ pub struct Signature {
     collective: u8,
     data_type: u8,
     op: u8,
-    /// Set while ranks tell each other what the data will be.
+    /// 1 while ranks tell each other what the data will be, and 2 while they say where it lies.
     preamble: u8,
     root: u32,
     dim: u32,
@@ -84,6 +84,11 @@ impl Signature {
 
     pub(crate) fn preamble(self) -> Self {
         Self { preamble: 1, ..self }
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(crate) fn offering(self) -> Self {
+        Self { preamble: 2, ..self }
     }
 
     pub(crate) fn data_type(&self) -> Option<DataType> {
@@ -141,7 +146,7 @@ impl fmt::Display for Signature {
         if let Some(op) = self.op() {
             write!(f, "({op:?})")?;
         }
-        if self.preamble != 0 {
+        if self.preamble == 1 {
             f.write_str(" on data of a size that it announces")?;
         } else if let Some(data_type) = self.data_type() {
             match self.shape() {
@@ -151,6 +156,9 @@ impl fmt::Display for Signature {
                 }
                 dims => write!(f, " on {data_type} {dims:?}")?,
             }
+        }
+        if self.preamble == 2 {
+            f.write_str(" as a tensor")?;
         }
         if self.parts != 0 {
             write!(f, " in parts whose sizes hash to {:08x}", self.parts)?;

@@ -6,7 +6,7 @@ use super::Communicator;
 use super::buffer::{Buffer, Slices, View};
 use crate::element::{DataType, Element, ReduceOperation};
 use crate::error::{CollectiveError, Result};
-use crate::executor::{Blocks, Call, Cut};
+use crate::executor::{Blocks, Cut};
 use crate::signature::{Collective, Signature};
 use crate::strategies::Pattern;
 
@@ -78,12 +78,7 @@ impl Communicator {
             let blocks = Blocks::Even(self.even_block(total, view.data_type)?);
             let signature = view.sign(Signature::new(Collective::AllToAll), total);
             let cut = Cut::Blocks { input: blocks, output: blocks, total };
-            self.execute(&Call {
-                signature,
-                pattern: Pattern::AllToAll,
-                cut,
-                buffers: view.buffers,
-            })
+            view.run(self, signature, Pattern::AllToAll, cut)
         })
     }
 
@@ -112,12 +107,7 @@ impl Communicator {
             let (signature, blocks) =
                 (Signature::new(Collective::AllToAll).preamble(), Blocks::Even(8));
             let cut = Cut::Blocks { input: blocks, output: blocks, total: 8 * self.size() };
-            self.execute(&Call {
-                signature,
-                pattern: Pattern::AllToAll,
-                cut,
-                buffers: view.buffers,
-            })
+            view.run(self, signature, Pattern::AllToAll, cut)
         })?;
         let Some(peer) = (0..self.size()).find(|&peer| coming[peer] != expected[peer] as u64)
         else {
@@ -152,7 +142,15 @@ impl Communicator {
             output: Blocks::Uneven(&received),
             total: 0,
         };
-        self.execute(&Call { signature, pattern: Pattern::AllToAll, cut, buffers: view.buffers })
+        view.run(self, signature, Pattern::AllToAll, cut)
+    }
+
+    /// Fills in the other ranks' blocks of `all`, as part of the call that `signature` names.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn all_gather_bytes(&self, signature: Signature, all: &mut [u8]) -> Result<()> {
+        let (blocks, total) = (Blocks::Even(all.len() / self.size()), all.len());
+        let cut = Cut::Blocks { input: blocks, output: blocks, total };
+        all.lend(self, |view| view.run(self, signature, Pattern::AllGather, cut))
     }
 
     /// Runs a collective in which one side is the whole, and the other this rank's block.
@@ -195,7 +193,7 @@ impl Communicator {
 
         let (input, output) = if gathers { (own_side, whole_side) } else { (whole_side, own_side) };
         let (signature, cut) = (view.sign(signature, total), Cut::Blocks { input, output, total });
-        self.execute(&Call { signature, pattern, cut, buffers: view.buffers })
+        view.run(self, signature, pattern, cut)
     }
 
     fn even_block(&self, bytes: usize, data_type: DataType) -> Result<usize> {

@@ -3,8 +3,9 @@
 use super::{Communicator, SharedSlice};
 use crate::element::{DataType, Element};
 use crate::error::Result;
-use crate::executor::Buffers;
+use crate::executor::{Buffers, Call, Cut};
 use crate::signature::Signature;
+use crate::strategies::Pattern;
 
 /// A buffer with its type erased.
 pub struct View<'a> {
@@ -12,9 +13,34 @@ pub struct View<'a> {
     /// `None` for slices.
     pub(crate) shape: Option<&'a [usize]>,
     pub(crate) buffers: Buffers<'a>,
+    pub(crate) carrier: Option<&'a dyn Carrier>,
 }
 
-impl View<'_> {
+/// Takes a call whose data may lie on a device, in place of the executor.
+pub(crate) trait Carrier {
+    fn carry(&self, comm: &Communicator, call: &Call) -> Result<()>;
+}
+
+impl<'a> View<'a> {
+    pub(super) fn of_slices(data_type: DataType, buffers: Buffers<'a>) -> Self {
+        Self { data_type, shape: None, buffers, carrier: None }
+    }
+
+    #[inline]
+    pub(super) fn run(
+        self,
+        comm: &Communicator,
+        signature: Signature,
+        pattern: Pattern,
+        cut: Cut<'a>,
+    ) -> Result<()> {
+        let call = Call { signature, pattern, cut, buffers: self.buffers };
+        match self.carrier {
+            Some(carrier) => carrier.carry(comm, &call),
+            None => comm.execute(&call),
+        }
+    }
+
     /// Adds the type and the shape to `signature`. A slice counts as `bytes` long.
     #[inline]
     pub(super) fn sign(&self, signature: Signature, bytes: usize) -> Signature {
@@ -84,7 +110,7 @@ impl<S: Slices> Buffer for S {
                 Some(input) => Buffers::apart(bytemuck::cast_slice(input), output),
                 None => Buffers::in_place(output),
             };
-            call(View { data_type: DataType::of::<S::Element>(), shape: None, buffers })
+            call(View::of_slices(DataType::of::<S::Element>(), buffers))
         })
     }
 

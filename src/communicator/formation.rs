@@ -30,6 +30,7 @@ struct Outcome {
     health: Arc<Health>,
     host: Option<Segment>,
     network: Option<Network>,
+    is_gpu_aware: bool,
 }
 
 impl Communicator {
@@ -40,7 +41,7 @@ impl Communicator {
         seats: Seats,
         interruption: &dyn Fn() -> Option<CollectiveError>,
     ) -> Result<Vec<Self>> {
-        let Outcome { ranks, places, ids, health, host, network } = match launch {
+        let Outcome { ranks, places, ids, health, host, network, is_gpu_aware } = match launch {
             Some(launch) => {
                 meet(&settings, launch, seats, &Patience::new(settings.join_timeout, interruption))?
             }
@@ -64,6 +65,7 @@ impl Communicator {
             threads: Arc::new(threads),
             host: host.map(Arc::new),
             network,
+            is_gpu_aware,
             handover: Default::default(),
         });
         lifeline::watch_over(&group);
@@ -74,9 +76,18 @@ impl Communicator {
 
 fn alone((Seats::Counted(ids) | Seats::Numbered(ids)): Seats) -> Outcome {
     let ranks: Vec<_> = Rank::all(ids.len()).collect();
-    let place = Place { host: 0, process: 0, crowded: ids.len() > count(&usable_cores()) };
+    let place =
+        Place { machine: 0, host: 0, process: 0, crowded: ids.len() > count(&usable_cores()) };
     let health = Arc::new(Health::new(&ranks));
-    Outcome { places: vec![place; ids.len()], ranks, ids, health, host: None, network: None }
+    Outcome {
+        places: vec![place; ids.len()],
+        ranks,
+        ids,
+        health,
+        host: None,
+        network: None,
+        is_gpu_aware: true,
+    }
 }
 
 fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) -> Result<Outcome> {
@@ -99,6 +110,7 @@ fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) 
             label: settings.host.clone(),
             memory: file.as_ref().and_then(|file| file.handle().ok()),
             cores: usable_cores(),
+            is_gpu_aware: cfg!(feature = "gpu"),
         },
     })?;
 
@@ -111,12 +123,12 @@ fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) 
     let shares = |node: usize| {
         (0..members.len()).all(|other| leaders[other] != leaders[node] || mapped[other])
     };
-    let crowded = crowded(&members);
+    let (crowded, machines) = (crowded(&members), machines(&members));
 
     let mut seats = Vec::with_capacity(size);
     for (process, member) in members.iter().enumerate() {
         let host = if shares(process) { leaders[process] } else { process };
-        let place = Place { host, process, crowded: crowded[process] };
+        let place = Place { machine: machines[process], host, process, crowded: crowded[process] };
         seats.extend(
             member
                 .ranks
@@ -145,6 +157,7 @@ fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) 
         ids: seats.iter().map(|seat| seat.2).collect(),
         health,
         host: host.filter(|_| shares(node)),
+        is_gpu_aware: members.iter().all(|member| member.site.is_gpu_aware),
         network: Some(network.map_err(|error| CollectiveError::system("start a thread", error))?),
     })
 }
@@ -159,6 +172,16 @@ fn leaders(members: &[global::Member]) -> Vec<usize> {
         _ => node,
     };
     members.iter().enumerate().map(leader).collect()
+}
+
+/// For each node, the first node that has the same devices. A container has its own.
+fn machines(members: &[global::Member]) -> Vec<usize> {
+    let mut first = HashMap::new();
+    let machine = |(node, global::Member { site, .. }): (usize, &'_ global::Member)| {
+        let address = site.neighbourhood.is_none().then(|| site.address.ip());
+        *first.entry((site.neighbourhood.clone(), address, site.label.clone())).or_insert(node)
+    };
+    members.iter().enumerate().map(machine).collect()
 }
 
 /// The segment of this node's host, if it has company there and the system allows it.

@@ -1,11 +1,11 @@
 //! What the ranks of one process share of their group.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Communicator;
 use crate::config::Settings;
 use crate::global::{Membership, Switchboard};
 use crate::health::Health;
@@ -26,8 +26,11 @@ pub struct Group {
     pub host: Option<Arc<Segment>>,
     /// Set if the group has other processes.
     pub network: Option<Network>,
-    /// Where the rank that forms a subgroup leaves the communicators of its fellow threads.
-    pub handover: Mutex<HashMap<Rank, Communicator>>,
+    /// Whether every process was built with a GPU feature.
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
+    pub is_gpu_aware: bool,
+    /// Where ranks leave things for their fellow threads.
+    pub handover: Mutex<HashMap<Rank, Box<dyn Any + Send>>>,
 }
 
 pub struct Network {

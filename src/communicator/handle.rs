@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use burn::backend::StreamId;
 use parking_lot::{Condvar, Mutex};
 
 use super::Communicator;
@@ -90,9 +91,10 @@ impl Communicator {
     ) -> Handle<T> {
         super::lifeline::note_use(&self.0);
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
-        let (comm, outlet) = (self.clone(), slot.clone());
+        // On the caller's GPU stream, the calls follow the work that makes their tensors.
+        let (comm, outlet, stream) = (self.clone(), slot.clone(), StreamId::current());
         let job = Box::new(move || -> Box<dyn FnOnce()> {
-            let result = catch_unwind(AssertUnwindSafe(|| calls(&comm)));
+            let result = catch_unwind(AssertUnwindSafe(|| stream.executes(|| calls(&comm))));
             let result = result.unwrap_or_else(|_| Err(comm.0.panicked()));
             Box::new(move || outlet.fill(result))
         });

@@ -2,6 +2,8 @@
 
 mod blocks;
 mod buffer;
+#[cfg(feature = "gpu")]
+mod carriers;
 mod formation;
 mod group;
 mod handle;
@@ -13,12 +15,13 @@ mod split;
 mod values;
 mod whole;
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 pub use self::blocks::Counts;
-pub(crate) use self::buffer::View;
 pub use self::buffer::{Buffer, Slices};
+pub(crate) use self::buffer::{Carrier, View};
 pub(crate) use self::formation::Seats;
 use self::group::Group;
 pub use self::handle::Handle;
@@ -67,6 +70,9 @@ struct Member {
     messages: Vec<OnceLock<Box<Lane>>>,
     /// Set by the first call that fails. The links are then in no state for another.
     failure: OnceLock<CollectiveError>,
+    /// What the CUDA routes keep from call to call.
+    #[cfg(feature = "cuda")]
+    attachment: parking_lot::Mutex<Option<Box<dyn Any + Send>>>,
     group: Arc<Group>,
 }
 
@@ -107,6 +113,23 @@ impl Communicator {
     /// How many ranks the group has.
     pub fn size(&self) -> usize {
         self.0.group.topology.size()
+    }
+
+    /// This rank's number among those on its machine, from 0: the usual way to pick a device.
+    pub fn local_rank(&self) -> usize {
+        let machine = |rank| self.0.group.topology.place(rank).machine;
+        Rank::all(self.rank()).filter(|&rank| machine(rank) == machine(self.0.rank)).count()
+    }
+
+    /// Leaves `value` for a thread of this process, under the name of `rank`.
+    pub(crate) fn hand_over(&self, rank: Rank, value: impl Any + Send) {
+        self.0.group.handover.lock().insert(rank, Box::new(value));
+    }
+
+    /// Takes what was handed over before the ranks last synchronized.
+    pub(crate) fn take_over<T: Any>(&self, rank: Rank) -> T {
+        let value = self.0.group.handover.lock().remove(&rank);
+        *value.and_then(|value| value.downcast().ok()).expect("it has been handed over")
     }
 
     /// The peer id of every rank.
@@ -169,6 +192,8 @@ impl Member {
             collectives: Lane::new(&group, rank, Route::Collectives),
             messages: (0..2 * group.topology.size()).map(|_| OnceLock::new()).collect(),
             failure: OnceLock::new(),
+            #[cfg(feature = "cuda")]
+            attachment: Default::default(),
             group,
         }
     }

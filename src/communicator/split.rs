@@ -53,10 +53,8 @@ impl Communicator {
                 group.health.doom(next_call)
             });
             let formed = formed.map_err(|error| self.abort(error))?;
-            group.handover.lock().extend(fellows.into_iter().zip(formed));
+            fellows.into_iter().zip(formed).for_each(|(rank, comm)| self.hand_over(rank, comm));
         }
-        let outcome = self.synchronize(signature);
-        let own = group.handover.lock().remove(&self.0.rank);
-        outcome.map(|()| own.expect("it was formed before the ranks synchronized"))
+        self.synchronize(signature).map(|()| self.take_over(self.0.rank))
     }
 }

@@ -58,21 +58,18 @@ impl Communicator {
         });
         let mut pieces = Piece::join(bytes);
         let signature = signature.with_parts(pieces.iter().map(Piece::bytes));
-        self.all_reduce_pieces(signature, DataType::of::<T>(), &mut pieces)
+        self.all_reduce_fused(
+            signature,
+            View::of_slices(DataType::of::<T>(), Buffers::fused(&mut pieces)),
+        )
     }
 
-    pub(crate) fn all_reduce_pieces(
-        &self,
-        signature: Signature,
-        data_type: DataType,
-        pieces: &mut [Piece],
-    ) -> Result<()> {
-        let view = View { data_type, shape: None, buffers: Buffers::fused(pieces) };
+    pub(crate) fn all_reduce_fused(&self, signature: Signature, view: View) -> Result<()> {
         let bytes = view.buffers.input_bytes();
         self.run_whole(signature, Pattern::AllReduce, view, bytes)
     }
 
-    pub(super) fn synchronize(&self, signature: Signature) -> Result<()> {
+    pub(crate) fn synchronize(&self, signature: Signature) -> Result<()> {
         let buffers = Buffers::in_place(&mut []);
         self.execute(&Call { signature, pattern: Pattern::AllReduce, cut: Cut::Whole(0), buffers })
     }
@@ -118,7 +115,7 @@ impl Communicator {
         bytes: usize,
     ) -> Result<()> {
         let signature = view.sign(signature, bytes);
-        self.execute(&Call { signature, pattern, cut: Cut::Whole(bytes), buffers: view.buffers })
+        view.run(self, signature, pattern, Cut::Whole(bytes))
     }
 
     /// The signature of a call that reduces, if its type can be.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{CollectiveConfig, LinkChoice};
+use super::{CollectiveConfig, LinkChoice, VendorChoice};
 use crate::error::{CollectiveError, Result};
 use crate::global::{Rendezvous, Secret};
 use crate::rank::MAX_RANKS;
@@ -18,6 +18,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 pub(crate) struct Settings {
     pub preferences: Preferences,
     pub link: LinkChoice,
+    pub vendor: VendorChoice,
     pub host: String,
     pub join_timeout: Duration,
     pub call_timeout: Duration,
@@ -27,8 +28,11 @@ impl Settings {
     /// The names and values that all ranks must have in common.
     pub fn shared(&self) -> Vec<(String, String)> {
         let order = if cfg!(target_endian = "little") { "little-endian" } else { "big-endian" };
-        let others =
-            [("BURN_CCL_LINK", format!("{:?}", self.link)), ("the byte order", order.into())];
+        let others = [
+            ("BURN_CCL_LINK", format!("{:?}", self.link)),
+            ("BURN_CCL_VENDOR", format!("{:?}", self.vendor)),
+            ("the byte order", order.into()),
+        ];
         let strategies = self.preferences.named().map(|(name, value)| (name, format!("{value:?}")));
         strategies.chain(others.map(|(name, value)| (name.into(), value))).collect()
     }
@@ -89,6 +93,7 @@ impl CollectiveConfig {
         Ok(Settings {
             preferences: self.preferences,
             link: or_variable(self.link, "BURN_CCL_LINK")?.unwrap_or_default(),
+            vendor: or_variable(self.vendor, "BURN_CCL_VENDOR")?.unwrap_or_default(),
             host: or_variable(self.host.clone(), "BURN_CCL_HOST")?.unwrap_or_default(),
             join_timeout: timeout.unwrap_or(JOIN_TIMEOUT),
             call_timeout: timeout.unwrap_or(CALL_TIMEOUT),

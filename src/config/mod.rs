@@ -34,6 +34,32 @@ impl FromStr for LinkChoice {
     }
 }
 
+/// Whether calls on CUDA tensors are handed to NCCL.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum VendorChoice {
+    /// When every rank has a device of its own, all can load NCCL, and no strategy was chosen.
+    #[default]
+    Auto,
+    /// Always, unless all ranks share one process and one device. Lacking NCCL is an error.
+    Nccl,
+    /// Never.
+    Off,
+}
+
+impl FromStr for VendorChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "nccl" => Ok(Self::Nccl),
+            "off" => Ok(Self::Off),
+            _ => Err("it must be `auto`, `nccl` or `off`"),
+        }
+    }
+}
+
 /// How to form a group, and which strategies it uses.
 ///
 /// A *node* is a process, and a *device* is one of its ranks, usually driven by a thread of its
@@ -56,6 +82,7 @@ pub struct CollectiveConfig {
     address: Option<String>,
     secret: Option<Secret>,
     link: Option<LinkChoice>,
+    vendor: Option<VendorChoice>,
     host: Option<String>,
     timeout: Option<Duration>,
     preferences: Preferences,
@@ -103,6 +130,11 @@ impl CollectiveConfig {
     /// How processes reach each other, in place of `BURN_CCL_LINK`.
     pub fn with_link(self, link: LinkChoice) -> Self {
         Self { link: Some(link), ..self }
+    }
+
+    /// Whether calls on CUDA tensors are handed to NCCL, in place of `BURN_CCL_VENDOR`.
+    pub fn with_vendor(self, vendor: VendorChoice) -> Self {
+        Self { vendor: Some(vendor), ..self }
     }
 
     /// Labels this process's host, in place of `BURN_CCL_HOST`. Processes with different labels
@@ -153,6 +185,7 @@ impl CollectiveConfig {
                 ("the node's rank", format!("{:?}", config.node)),
                 ("the global address", format!("{:?}", config.address)),
                 ("the link", format!("{:?}", config.link)),
+                ("the vendor", format!("{:?}", config.vendor)),
                 ("the host", format!("{:?}", config.host)),
                 ("the timeout", format!("{:?}", config.timeout)),
             ];

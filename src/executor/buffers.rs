@@ -54,6 +54,14 @@ impl<'a> Buffers<'a> {
         Self { input, output, pieces: &[], last_piece: Cell::new(0), borrow: PhantomData }
     }
 
+    /// Stands for memory that the host cannot reach. Only its lengths may be asked for.
+    #[cfg(feature = "gpu")]
+    pub fn elsewhere(input: usize, output: usize) -> Self {
+        let input = std::ptr::slice_from_raw_parts(std::ptr::null(), input);
+        let output = std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), output);
+        Self { input, output, ..Self::in_place(&mut []) }
+    }
+
     /// Every piece must be a whole number of elements.
     pub fn fused(pieces: &'a mut [Piece<'_>]) -> Self {
         Self { pieces, ..Self::in_place(&mut []) }

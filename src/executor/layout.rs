@@ -34,6 +34,7 @@ impl Geometry {
 }
 
 /// How a call's buffers divide into a plan's chunks.
+#[derive(Clone, Copy)]
 pub(crate) enum Cut<'a> {
     /// Input and output are this many bytes, which the chunks share evenly.
     Whole(usize),

@@ -18,6 +18,8 @@ pub(crate) use self::links::Links;
 use self::program::Program;
 pub(crate) use self::run::Run;
 use self::run::Workspace;
+#[cfg(feature = "cuda")]
+pub(crate) use self::wait::Vigil;
 pub(crate) use self::wait::{Watch, complete};
 use crate::kernels::Kernel;
 use crate::link::Envelope;

@@ -164,14 +164,52 @@ impl Watch<'_> {
                 }
             }
         };
+        self.inquest(Some(peer), suspicion)
+    }
+
+    /// Waits a moment for news of the real cause.
+    pub fn inquest(&self, peer: Option<Rank>, suspicion: CollectiveError) -> CollectiveError {
         let deadline = Instant::now() + INQUEST;
         loop {
-            let departure = || self.health.departure(peer).filter(|_| self.call.is_none());
+            let departure = || self.health.departure(peer?).filter(|_| self.call.is_none());
             match self.doom().or_else(departure) {
                 Some(error) => return error,
                 None if Instant::now() > deadline => return suspicion,
                 None => std::thread::sleep(Duration::from_millis(2)),
             }
         }
+    }
+}
+
+/// A wait for a vendor's library, which cannot say whom it waits for, or wake a sleeper.
+#[cfg(feature = "cuda")]
+pub(crate) struct Vigil<'a> {
+    watch: Watch<'a>,
+    signature: Signature,
+    since: Instant,
+}
+
+#[cfg(feature = "cuda")]
+impl<'a> Vigil<'a> {
+    pub fn new(watch: Watch<'a>, signature: Signature) -> Self {
+        Self { watch, signature, since: Instant::now() }
+    }
+
+    /// To be called between looks.
+    pub fn pause(&mut self) -> Result<()> {
+        let waited = self.since.elapsed();
+        if waited >= self.watch.timeout {
+            let cause = format!("timed out after {} s", self.watch.timeout.as_secs_f64());
+            return Err(CollectiveError::system(
+                format!("complete {} in NCCL", self.signature),
+                cause,
+            ));
+        } else if waited < 20 * YIELD_FOR {
+            std::thread::yield_now();
+        } else {
+            // Being late by a hundredth costs less than a core.
+            std::thread::sleep(LONGEST_SLEEP.min(waited / 100));
+        }
+        self.watch.doom().map_or(Ok(()), Err)
     }
 }

@@ -44,6 +44,8 @@ pub(crate) struct Site {
     pub memory: Option<FileHandle>,
     /// The cores that the node may run on, one bit each.
     pub cores: Vec<u64>,
+    /// Whether the node was built with a GPU feature.
+    pub is_gpu_aware: bool,
 }
 
 /// Random, since process numbers repeat between hosts.

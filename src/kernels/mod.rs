@@ -1,5 +1,7 @@
 //! The N-to-M reduce that every step runs, in vector code chosen at run time.
 
+#[cfg(feature = "gpu")]
+pub(crate) mod device;
 mod number;
 mod storage;
 

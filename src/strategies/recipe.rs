@@ -23,6 +23,12 @@ pub(crate) enum Pattern {
     Receive(Rank),
 }
 
+impl Pattern {
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce(_) | Self::ReduceScatter)
+    }
+}
+
 /// A strategy with nothing left open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Algorithm {

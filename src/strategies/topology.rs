@@ -4,6 +4,8 @@ use crate::rank::Rank;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Place {
+    /// Equal for ranks that see the same devices, even if they do not share memory.
+    pub machine: usize,
     /// Equal for ranks that share memory.
     pub host: usize,
     /// Equal for ranks that share an address space.

@@ -4,14 +4,14 @@
 //! slices, and moves it back.
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bytes, Device, Tensor};
+use burn::tensor::{Device, Tensor};
 
+use super::Announced;
 use super::description::Description;
-use super::host::{Home, Host};
-use crate::communicator::{Communicator, Counts, View};
+use super::flat::Flat;
+use crate::communicator::{Communicator, Counts};
 use crate::element::ReduceOperation;
 use crate::error::Result;
-use crate::executor::Buffers;
 use crate::signature::{Collective, Signature};
 use crate::strategies::Pattern;
 
@@ -32,8 +32,8 @@ impl Communicator {
         dim: usize,
     ) -> Result<Tensor<D, K>> {
         let signature = self.along::<D>(Signature::new(Collective::AllGather), dim)?;
-        let (host, home) = Host::of(tensor, self)?;
-        Ok(home.receive(self.join(signature, Pattern::AllGather, host, dim)?))
+        let (flat, home) = Flat::of(tensor, self)?;
+        Ok(home.receive(self.join(signature, Pattern::AllGather, flat, dim)?))
     }
 
     /// Like [`all_gather`](Self::all_gather), but only `root` gets the result.
@@ -45,8 +45,8 @@ impl Communicator {
     ) -> Result<Option<Tensor<D, K>>> {
         let root = self.named("root", root)?;
         let signature = self.along::<D>(Signature::new(Collective::Gather).with_root(root), dim)?;
-        let (host, home) = Host::of(tensor, self)?;
-        let whole = self.join(signature, Pattern::Gather(root), host, dim)?;
+        let (flat, home) = Flat::of(tensor, self)?;
+        let whole = self.join(signature, Pattern::Gather(root), flat, dim)?;
         Ok((root.index() == self.rank()).then(|| home.receive(whole)))
     }
 
@@ -58,11 +58,11 @@ impl Communicator {
         op: ReduceOperation,
         dim: usize,
     ) -> Result<Tensor<D, K>> {
-        let (host, home) = Host::of(tensor, self)?;
+        let (flat, home) = Flat::of(tensor, self)?;
         let signature =
-            self.along::<D>(self.reduction(Collective::ReduceScatter, host.data_type(), op)?, dim)?;
-        let whole = host.description();
-        Ok(home.receive(self.divide(signature, Pattern::ReduceScatter, Some(host), &whole, dim)?))
+            self.along::<D>(self.reduction(Collective::ReduceScatter, flat.data_type(), op)?, dim)?;
+        let whole = flat.description();
+        Ok(home.receive(self.divide(signature, Pattern::ReduceScatter, flat, &whole, dim)?))
     }
 
     /// Splits the tensor that `root` passes as [`reduce_scatter`](Self::reduce_scatter) does, and
@@ -75,15 +75,21 @@ impl Communicator {
         device: &Device,
     ) -> Result<Tensor<D, K>> {
         let signature = self.along::<D>(Signature::new(Collective::Scatter), dim)?;
-        let (host, whole) = self.describe_from(signature, root, tensor)?;
-        let (home, root) = (Home::on::<D, K>(device, &whole, self)?, self.named("root", root)?);
-        Ok(home.receive(self.divide(
+        let Announced { values, description, token, home } =
+            self.announce_tensor(signature, root, tensor, device)?;
+        let root = self.named("root", root)?;
+        let flat = match values {
+            Some(values) => values.beside(&token, self)?,
+            None => token.blank(&description.resized(dim, 0), self)?,
+        };
+        let part = self.divide(
             signature.with_root(root),
             Pattern::Scatter(root),
-            host,
-            &whole,
+            flat,
+            &description,
             dim,
-        )?))
+        )?;
+        Ok(home.receive(part))
     }
 
     /// Splits `tensor` along `split_dim` as [`reduce_scatter`](Self::reduce_scatter) does, sends
@@ -99,9 +105,9 @@ impl Communicator {
         self.along::<D>(signature, join_dim)?;
         let signature =
             if join_dim == split_dim { signature } else { signature.with_parts([join_dim]) };
-        let (host, home) = Host::of(tensor, self)?;
-        let lengths = self.balanced(host.shape()[split_dim]);
-        Ok(home.receive(self.swap_parts(signature, host, lengths, split_dim, join_dim)?.0))
+        let (flat, home) = Flat::of(tensor, self)?;
+        let lengths = self.balanced(flat.shape()[split_dim]);
+        Ok(home.receive(self.swap_parts(signature, flat, lengths, split_dim, join_dim)?.0))
     }
 
     /// Sends the next `lengths[i]` of `tensor` along `dim` to rank `i`. Returns what it receives,
@@ -113,14 +119,14 @@ impl Communicator {
         lengths: &[usize],
     ) -> Result<(Tensor<D, K>, Vec<usize>)> {
         let signature = self.along::<D>(Signature::new(Collective::AllToAll), dim)?;
-        let (host, home) = Host::of(tensor, self)?;
-        if lengths.len() != self.size() || total(lengths) != host.shape()[dim] {
-            let (length, size) = (host.shape()[dim], self.size());
+        let (flat, home) = Flat::of(tensor, self)?;
+        if lengths.len() != self.size() || total(lengths) != flat.shape()[dim] {
+            let (length, size) = (flat.shape()[dim], self.size());
             return Err(self.invalid(format!(
                 "it needs {size} lengths that add up to {length}, but passed {lengths:?}"
             )));
         }
-        let (joined, lengths) = self.swap_parts(signature, host, lengths.into(), dim, dim)?;
+        let (joined, lengths) = self.swap_parts(signature, flat, lengths.into(), dim, dim)?;
         Ok((home.receive(joined), lengths))
     }
 
@@ -139,7 +145,7 @@ impl Communicator {
             .collect()
     }
 
-    fn join(&self, signature: Signature, pattern: Pattern, own: Host, dim: usize) -> Result<Host> {
+    fn join(&self, signature: Signature, pattern: Pattern, own: Flat, dim: usize) -> Result<Flat> {
         let parts = self.share(signature, &own.description())?;
         Description::check_alike(&parts, dim, signature, self)?;
         let lengths: Vec<_> = parts.iter().map(|part| part.shape[dim]).collect();
@@ -147,50 +153,51 @@ impl Communicator {
         let has_whole = !matches!(pattern, Pattern::Gather(root) if root.index() != self.rank());
         let kept = if has_whole { whole.clone() } else { whole.resized(dim, 0) };
         let counts: Vec<_> = parts.iter().map(Description::elements).collect();
-        self.through_front(Some(own), kept, dim, |buffers| {
-            let view = View { data_type: whole.data_type, shape: Some(&whole.shape), buffers };
-            self.run_blocks(signature, pattern, view, Counts::PerRank(&counts))
-        })
+        self.through_front(signature, pattern, own, &whole, kept, dim, &counts)
     }
 
     fn divide(
         &self,
         signature: Signature,
         pattern: Pattern,
-        host: Option<Host>,
+        input: Flat,
         whole: &Description,
         dim: usize,
-    ) -> Result<Host> {
+    ) -> Result<Flat> {
         let lengths = self.balanced(whole.shape[dim]);
         let counts = counts(whole, dim, &lengths);
-        self.through_front(host, whole.resized(dim, lengths[self.rank()]), dim, |buffers| {
-            let view = View { data_type: whole.data_type, shape: Some(&whole.shape), buffers };
-            self.run_blocks(signature, pattern, view, Counts::PerRank(&counts))
-        })
+        let own = whole.resized(dim, lengths[self.rank()]);
+        self.through_front(signature, pattern, input, whole, own, dim, &counts)
     }
 
-    /// Runs `call` from `input` to a new tensor like `output`, with `dim` in front in both.
+    /// Runs a call from `input` to a new tensor like `output`, with `dim` in front in both.
+    #[expect(clippy::too_many_arguments)]
     fn through_front(
         &self,
-        input: Option<Host>,
+        signature: Signature,
+        pattern: Pattern,
+        input: Flat,
+        whole: &Description,
         output: Description,
         dim: usize,
-        call: impl FnOnce(Buffers) -> Result<()>,
-    ) -> Result<Host> {
-        let input = input.map(|input| input.led_by(dim));
-        let mut output = Host::zeros(&output.led_by(dim), self)?;
-        call(Buffers::apart(input.as_ref().map_or(&[], Host::bytes), output.bytes_mut()))?;
+        counts: &[usize],
+    ) -> Result<Flat> {
+        let input = input.led_by(dim);
+        let mut output = input.blank(&output.led_by(dim), self)?;
+        output.fill(Some(&input), Some(&whole.shape), |view| {
+            self.run_blocks(signature, pattern, view, Counts::PerRank(counts))
+        })?;
         Ok(output.led_by(dim))
     }
 
     fn swap_parts(
         &self,
         signature: Signature,
-        own: Host,
+        own: Flat,
         lengths: Vec<usize>,
         split: usize,
         join: usize,
-    ) -> Result<(Host, Vec<usize>)> {
+    ) -> Result<(Flat, Vec<usize>)> {
         let sent = counts(&own.description(), split, &lengths);
         let all = self.share(signature, &(own.description(), lengths))?;
         Description::check_alike(all.iter().map(|(whole, _)| whole), join, signature, self)?;
@@ -203,23 +210,18 @@ impl Communicator {
         let joined = parts[0].resized(join, total(&lengths));
 
         let (data_type, own) = (own.data_type(), own.led_by(split));
-        let mut result = Host::zeros(&joined.led_by(join), self)?;
-        let view = View {
-            data_type,
-            shape: None,
-            buffers: Buffers::apart(own.bytes(), result.bytes_mut()),
-        };
-        self.all_to_all_view(signature.on(data_type, &[]), view, &sent, &received)?;
+        let mut result = own.blank(&joined.led_by(join), self)?;
+        result.fill(Some(&own), None, |view| {
+            self.all_to_all_view(signature.on(data_type, &[]), view, &sent, &received)
+        })?;
         if split != join {
             // Each part has arrived with `split` in front, and needs `join` there.
-            let mut rest = result.bytes_mut();
-            for part in parts {
-                let bytes = rest
-                    .split_off_mut(..part.elements() * data_type.size())
-                    .expect("they were counted");
-                let arrived =
-                    Host::from_bytes(Bytes::from_bytes_vec(bytes.into()), &part.led_by(split));
-                bytes.copy_from_slice(arrived.led_by(split).led_by(join).bytes());
+            let mut start = 0;
+            for (part, length) in parts.into_iter().zip(received) {
+                let mut arrived = own.blank(&part.led_by(split), self)?;
+                arrived.assign(0, &result, start..start + length);
+                result.assign(start, &arrived.led_by(split).led_by(join), 0..length);
+                start += length;
             }
         }
         Ok((result.led_by(join), lengths))

@@ -16,6 +16,10 @@ pub struct Description {
 }
 
 impl Description {
+    pub fn new(data_type: DataType, shape: &[usize]) -> Self {
+        Self { data_type, shape: shape.into() }
+    }
+
     /// The same, with another length along `dim`.
     pub fn resized(&self, dim: usize, length: usize) -> Self {
         let mut resized = self.clone();
@@ -32,6 +36,10 @@ impl Description {
     /// Saturates, which no allocation survives.
     pub fn elements(&self) -> usize {
         self.shape.iter().fold(1, |product: usize, &dim| product.saturating_mul(dim))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.elements().saturating_mul(self.data_type.size())
     }
 
     pub fn sign(&self, signature: Signature) -> Signature {

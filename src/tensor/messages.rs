@@ -1,10 +1,11 @@
-//! Sends and receives of tensors: a description, then the values.
+//! Sends and receives of tensors: a description, then the values, through host memory.
 
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
 use super::description::Description;
-use super::host::{Home, Host};
+use super::flat::Flat;
+use super::host::Host;
 use crate::communicator::{Communicator, Handle};
 use crate::error::Result;
 use crate::signature::{Collective, Signature};
@@ -62,7 +63,7 @@ impl Communicator {
         source: Option<(usize, &Device)>,
     ) -> Result<Option<Tensor<D, K>>> {
         let (tensor, to) = sent.unzip();
-        let sent = tensor.map(|tensor| Host::of(tensor, self)).transpose()?.map(|(host, _)| host);
+        let sent = tensor.map(|tensor| Flat::of(tensor, self)?.0.into_host(self)).transpose()?;
         let signature = Signature::new(Collective::Message);
         let mut exchange = self.exchange(to, source.map(|(from, _)| from))?;
 
@@ -70,7 +71,7 @@ impl Communicator {
             exchange.swap_values(signature, sent.as_ref().map(Host::description).as_ref())?;
         let mut received = match described.zip(source) {
             Some((description, (_, device))) => Some((
-                Home::on::<D, K>(device, &description, self)?,
+                Flat::token::<D, K>(device, &description, self)?,
                 Host::zeros(&description, self)?,
             )),
             None => None,
@@ -80,6 +81,9 @@ impl Communicator {
             sent.as_ref().map(|host| (sign(host), host.bytes())),
             received.as_mut().map(|(_, host)| (sign(host), host.bytes_mut())),
         )?;
-        Ok(received.map(|(home, host)| home.receive(host)))
+        let deliver = |((token, home), host): ((Flat, super::Home), Host)| {
+            Ok(home.receive(Flat::Host(host).beside(&token, self)?))
+        };
+        received.map(deliver).transpose()
     }
 }

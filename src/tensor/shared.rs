@@ -6,6 +6,7 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{Bytes, Tensor};
 use burn_std::{AccessError, AccessPolicy, AllocationController, AllocationProperty};
 
+use super::flat::Flat;
 use super::host::Host;
 use crate::communicator::{Communicator, SharedSlice};
 use crate::error::Result;
@@ -21,12 +22,13 @@ impl Communicator {
         if tensor.device().without_autodiff() != burn::tensor::Device::flex() {
             return Ok(tensor);
         }
-        let (host, home) = Host::of(tensor, self)?;
+        let (flat, home) = Flat::of(tensor, self)?;
+        let host = flat.into_host(self)?;
         let mut slice = self.shared_slice(host.bytes().len())?;
         slice.copy_from_slice(host.bytes());
         // SAFETY: the controller's memory is that long, and all of it has just been written.
         let bytes = unsafe { Bytes::from_controller(Box::new(Storage(slice)), host.bytes().len()) };
-        Ok(home.receive(Host::from_bytes(bytes, &host.description())))
+        Ok(home.receive(Flat::Host(Host::from_bytes(bytes, &host.description()))))
     }
 }
 

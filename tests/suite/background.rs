@@ -10,8 +10,8 @@ use burn::tensor::Tensor;
 use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{Communicator, Handle};
 
+use crate::harness::device;
 use crate::harness::{ALL_LINKS, Links, assert_mentions, config, form, in_parallel, on_each};
-use crate::tensors::device;
 
 /// More than any link holds.
 const LARGE: usize = 5_000_000;

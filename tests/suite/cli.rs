@@ -9,9 +9,11 @@ use burn_ccl::ReduceOperation::Sum;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::harness::{free_address, secret};
+use crate::harness::{backend, free_address, secret};
 
 pub const BURN_CCL: &str = env!("CARGO_BIN_EXE_burn-ccl");
+
+const COLLECTIVES: &str = "all_reduce all_gather broadcast reduce_scatter reduce alltoall alltoallv scatter gather sendrecv";
 
 fn burn_ccl(words: &str) -> Command {
     let mut command = Command::new(BURN_CCL);
@@ -110,8 +112,7 @@ fn signals_reach_every_rank() {
 
 #[test]
 fn perf_checks_every_collective_type_and_operator() {
-    let collectives = "all_reduce all_gather broadcast reduce_scatter reduce alltoall alltoallv scatter gather sendrecv";
-    for (index, collective) in collectives.split(' ').enumerate() {
+    for (index, collective) in COLLECTIVES.split(' ').enumerate() {
         for extra in ["-R 1", "--tensor"] {
             let words = format!(
                 "run -n 2 -- burn-ccl perf {collective} -t 2 -b 0 -e 40K -i 20K -o all -d all -r all -n 1 -w 0 {extra}"
@@ -125,6 +126,31 @@ fn perf_checks_every_collective_type_and_operator() {
             );
             assert!(table.contains("Out of bounds values : 0 OK"));
         }
+    }
+}
+
+#[test]
+fn processes_get_right_results_on_every_route_of_the_device() {
+    let routes: &[_] = match backend().as_str() {
+        "cuda" => &[("auto", "off"), ("tcp", "off"), ("tcp", "nccl")],
+        _ => &[("auto", "off")],
+    };
+    for (&(link, vendor), collective) in
+        routes.iter().flat_map(|route| COLLECTIVES.split(' ').map(move |name| (route, name)))
+    {
+        let every = if collective == "all_reduce" { "-o all -d all" } else { "-o avg -r all" };
+        // NCCL takes ranks on one device only if they seem to be on different hosts.
+        let script = format!(
+            "NCCL_HOSTID=$BURN_CCL_RANK exec \"$0\" perf {collective} {every} --device {} --sizes 0,24,40004,4200000 -n 1 -w 0 --json",
+            backend()
+        );
+        let mut job = shell(3, &script);
+        job.arg(BURN_CCL).env("BURN_CCL_LINK", link).env("BURN_CCL_VENDOR", vendor);
+        let rows = json_lines(job.env("NCCL_SOCKET_IFNAME", "lo"));
+        assert!(
+            rows.len() >= 4 && rows.iter().all(|row| row["wrong"] == 0),
+            "{link}, {vendor}: {rows:?}"
+        );
     }
 }
 

@@ -3,6 +3,7 @@
 mod background;
 #[cfg(all(feature = "cli", unix))]
 mod cli;
+mod devices;
 mod failures;
 mod harness;
 mod joining;

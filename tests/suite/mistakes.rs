@@ -4,9 +4,9 @@ use burn::tensor::{Bool, Int, Tensor};
 use burn_ccl::ReduceOperation::{Max, Sum};
 use burn_ccl::{Communicator, Counts};
 
+use crate::harness::device;
 use crate::harness::{ALL_LINKS, Links, Result, assert_mentions, form, in_parallel, on_each};
 use crate::slices::strategies;
-use crate::tensors::device;
 
 /// What a rank does, given whether it is the odd one out, and what the error must say.
 type Mistake = (fn(&Communicator, bool) -> Result<()>, &'static [&'static str]);

@@ -7,12 +7,8 @@ use burn_ccl::ReduceOperation::{self, *};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use crate::harness::{ALL_LINKS, Links, on_each};
+use crate::harness::{ALL_LINKS, Links, backend, device, on_each};
 use crate::reference::{Value, for_each_number, inputs, reduced};
-
-pub fn device() -> Device {
-    Device::flex()
-}
 
 fn tensor<T: Value, K: Basic>(values: &[T], shape: [usize; 3]) -> Tensor<3, K> {
     let data = TensorData::new(values.into(), shape);
@@ -24,7 +20,7 @@ fn tensor<T: Value, K: Basic>(values: &[T], shape: [usize; 3]) -> Tensor<3, K> {
 }
 
 #[track_caller]
-fn assert_same<const D: usize, K: Basic>(found: Tensor<D, K>, expected: Tensor<D, K>) {
+pub fn assert_same<const D: usize, K: Basic>(found: Tensor<D, K>, expected: Tensor<D, K>) {
     assert_eq!(
         (found.dtype(), found.device(), found.dims()),
         (expected.dtype(), expected.device(), expected.dims())
@@ -123,9 +119,16 @@ fn every_collective<T: Value>(comm: &Communicator, rng: &mut SmallRng) {
 
 #[test]
 fn every_collective_and_type_along_every_dimension() {
-    for (links, size) in
-        ALL_LINKS.into_iter().flat_map(|links| (1..=9).map(move |size| (links, size)))
-    {
+    // A GPU compiles kernels for each size, and has one route for all links but the threads'.
+    let is_worth_it = |&(links, size): &(Links, usize)| {
+        backend() == "cpu"
+            || matches!(
+                (links, size),
+                (Links::Threads, 1 | 2 | 9) | (Links::SharedMemory, 2) | (Links::Mixed, 5)
+            )
+    };
+    let groups = ALL_LINKS.into_iter().flat_map(|links| (1..=9).map(move |size| (links, size)));
+    for (links, size) in groups.filter(is_worth_it) {
         on_each(links, size, |comm| {
             let rng = &mut SmallRng::seed_from_u64(size as u64);
             for_each_number!(every_collective(&comm, rng));

@@ -10,7 +10,8 @@ const ALL_REDUCE: [Strategy; 8] =
 const TREES: [Strategy; 4] = [Centralized, Tree(1), Tree(2), Tree(5)];
 
 fn topology(size: usize, host: impl Fn(usize) -> usize) -> Topology {
-    let place = |rank| Place { host: host(rank), process: rank, crowded: false };
+    let place =
+        |rank| Place { machine: host(rank), host: host(rank), process: rank, crowded: false };
     Topology::new((0..size).map(place).collect())
 }
 

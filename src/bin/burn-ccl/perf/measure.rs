@@ -67,9 +67,11 @@ fn batch(
     for _ in 0..iterations {
         (0..options.aggregate).try_for_each(|_| subject.call())?;
         if options.blocking == 1 {
+            subject.finish()?;
             comm.barrier()?;
         }
     }
+    subject.finish()?;
     let times = comm.all_gather_value(
         &(start.elapsed().as_secs_f64() / (iterations * options.aggregate).max(1) as f64),
     )?;

@@ -11,7 +11,7 @@ mod subject;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use burn::tensor::{bf16, f16};
+use burn::tensor::{DType, Device, bf16, f16};
 use burn_ccl::{Communicator, Handle};
 
 use self::case::Case;
@@ -58,14 +58,26 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
     let title = format!(
         "{} of {}, {size} ranks",
         name(collective),
-        if options.tensor { "tensors" } else { "slices" }
+        options.device().map_or("slices".into(), |device| format!("{device} tensors"))
     );
     if !options.json {
         report::write_head(&mut out, &title)?;
     }
 
-    let mut rows = Vec::new();
-    for data_type in options.data_types() {
+    let device = options.device().map(|name| comm.device(name)).transpose()?;
+    let (mut rows, data_types) = (Vec::new(), options.data_types());
+    for &data_type in &data_types {
+        let (dtype, fill) = typed(data_type);
+        if !comm
+            .all_gather_value(&device.as_ref().is_none_or(|it| it.supports_dtype(dtype)))?
+            .iter()
+            .all(|&has| has)
+        {
+            match data_types.len() {
+                1 => return Err(format!("the device has no {}", name(data_type)).into()),
+                _ => continue,
+            }
+        }
         for (op_name, op) in options.operators() {
             for (&root, &bytes) in
                 roots.iter().flat_map(|root| sizes.iter().map(move |bytes| (root, bytes)))
@@ -78,7 +90,7 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
                     op: op_name.clone(),
                     measurements: [None; 2],
                 };
-                typed(data_type)(&mut row, comm, options)?;
+                fill(&mut row, comm, device.as_ref(), options)?;
                 if options.json {
                     row.write_json(&mut out)?
                 } else {
@@ -100,32 +112,42 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
     if wrong == 0 { Ok(()) } else { Err(format!("{wrong} elements were wrong").into()) }
 }
 
-fn typed(data_type: DataType) -> fn(&mut Row, &Communicator, &Options) -> Result<()> {
+type Fill = fn(&mut Row, &Communicator, Option<&Device>, &Options) -> Result<()>;
+
+fn typed(data_type: DataType) -> (DType, Fill) {
+    fn of<T: Sample>() -> (DType, Fill) {
+        (T::dtype(), fill::<T>)
+    }
     match data_type {
-        DataType::Int8 => fill::<i8>,
-        DataType::Uint8 => fill::<u8>,
-        DataType::Int16 => fill::<i16>,
-        DataType::Uint16 => fill::<u16>,
-        DataType::Int32 => fill::<i32>,
-        DataType::Uint32 => fill::<u32>,
-        DataType::Int64 => fill::<i64>,
-        DataType::Uint64 => fill::<u64>,
-        DataType::Half => fill::<f16>,
-        DataType::Bfloat16 => fill::<bf16>,
-        DataType::Double => fill::<f64>,
-        DataType::Float | DataType::All => fill::<f32>,
+        DataType::Int8 => of::<i8>(),
+        DataType::Uint8 => of::<u8>(),
+        DataType::Int16 => of::<i16>(),
+        DataType::Uint16 => of::<u16>(),
+        DataType::Int32 => of::<i32>(),
+        DataType::Uint32 => of::<u32>(),
+        DataType::Int64 => of::<i64>(),
+        DataType::Uint64 => of::<u64>(),
+        DataType::Half => of::<f16>(),
+        DataType::Bfloat16 => of::<bf16>(),
+        DataType::Double => of::<f64>(),
+        DataType::Float | DataType::All => of::<f32>(),
     }
 }
 
 /// Rounds the row's size down to whole elements and blocks, and measures it.
-fn fill<T: Sample>(row: &mut Row, comm: &Communicator, options: &Options) -> Result<()> {
+fn fill<T: Sample>(
+    row: &mut Row,
+    comm: &Communicator,
+    device: Option<&Device>,
+    options: &Options,
+) -> Result<()> {
     let blocks = if options.collective.has_blocks() { comm.size() } else { 1 };
     row.case.count = row.bytes / size_of::<T>() / blocks * blocks;
     row.bytes = row.case.count * size_of::<T>();
     for in_place in [false, true] {
         if !options.json || in_place == options.collective.is_usually_in_place() {
             let setup = Setup { comm, case: row.case, in_place, shared: options.shared > 0 };
-            if let Some(mut subject) = setup.subject::<T>(options.tensor)? {
+            if let Some(mut subject) = setup.subject::<T>(device)? {
                 row.measurements[usize::from(in_place)] =
                     Some(measure::measure(&mut *subject, comm, options)?);
             }

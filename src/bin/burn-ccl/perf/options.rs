@@ -83,7 +83,10 @@ pub struct Options {
     strategy: Option<String>,
     /// Time Burn tensors in place of slices
     #[arg(long)]
-    pub tensor: bool,
+    tensor: bool,
+    /// Time tensors on this device: cpu, or a GPU backend of this build such as cuda or cuda:1
+    #[arg(long)]
+    device: Option<String>,
     /// Print one JSON line for each size in place of the table
     #[arg(long)]
     pub json: bool,
@@ -181,6 +184,11 @@ impl Options {
             }
             sizes => Ok(sizes),
         }
+    }
+
+    /// The device of the tensors, unless slices are timed.
+    pub fn device(&self) -> Option<&str> {
+        self.device.as_deref().or(self.tensor.then_some("cpu"))
     }
 
     pub fn data_types(&self) -> Vec<DataType> {

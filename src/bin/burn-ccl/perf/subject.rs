@@ -13,6 +13,10 @@ pub trait Subject {
     /// Puts in the inputs of check number `round`.
     fn load(&mut self, round: usize) -> Result<()>;
     fn call(&mut self) -> std::result::Result<(), CollectiveError>;
+    /// Waits for what the calls have left queued on a device.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
     /// After one call on the inputs of `round`.
     fn count_wrong(&self, round: usize) -> Result<usize>;
 }
@@ -26,19 +30,23 @@ pub struct Setup<'a> {
 
 impl<'a> Setup<'a> {
     /// `None` if the collective cannot be called this way.
-    pub fn subject<T: Sample>(self, tensors: bool) -> Result<Option<Box<dyn Subject + 'a>>> {
+    pub fn subject<T: Sample>(
+        self,
+        device: Option<&'a Device>,
+    ) -> Result<Option<Box<dyn Subject + 'a>>> {
         let Case { collective, rank, .. } = self.case;
         let (input, output) = (self.case.input_length(), self.case.output_length());
-        Ok(match (tensors, self.in_place) {
-            (true, true) if !collective.is_usually_in_place() => None,
-            (false, true) if matches!(collective, Alltoallv | Sendrecv) => None,
-            (true, _) => Some(Box::new(OnTensors::<T> {
+        Ok(match (device, self.in_place) {
+            (Some(_), true) if !collective.is_usually_in_place() => None,
+            (None, true) if matches!(collective, Alltoallv | Sendrecv) => None,
+            (Some(device), _) => Some(Box::new(OnTensors::<T> {
+                device,
                 counts: self.case.variable_counts(rank),
                 input: None,
                 output: None,
                 setup: self,
             })),
-            (false, in_place) => Some(Box::new(OnSlices::<T> {
+            (None, in_place) => Some(Box::new(OnSlices::<T> {
                 counts: self.case.variable_counts(rank),
                 input: self.allocate(if in_place { 0 } else { input })?,
                 output: self.allocate(if in_place { input.max(output) } else { output })?,
@@ -136,6 +144,7 @@ fn call_on(setup: &Setup, slices: impl Slices) -> std::result::Result<(), Collec
 struct OnTensors<'a, T: Sample> {
     setup: Setup<'a>,
     counts: Vec<usize>,
+    device: &'a Device,
     input: Option<Tensor<1, T::Kind>>,
     output: Option<Tensor<1, T::Kind>>,
 }
@@ -144,7 +153,7 @@ impl<T: Sample> Subject for OnTensors<'_, T> {
     fn load(&mut self, round: usize) -> Result<()> {
         let Setup { comm, case, shared, .. } = &self.setup;
         let data = TensorData::new(check::input::<T>(case, round).collect(), [case.input_length()]);
-        let tensor = Tensor::from_data(data, (&Device::flex(), T::dtype()));
+        let tensor = Tensor::from_data(data, (self.device, T::dtype()));
         (self.input, self.output) =
             (Some(if *shared { comm.shared_tensor(tensor)? } else { tensor }), None);
         Ok(())
@@ -163,12 +172,16 @@ impl<T: Sample> Subject for OnTensors<'_, T> {
             AllGather => Some(comm.all_gather(tensor, 0)?),
             ReduceScatter => Some(comm.reduce_scatter(tensor, op, 0)?),
             Gather => comm.gather(tensor, 0, root)?,
-            Scatter => Some(comm.scatter(root, Some(tensor), 0, &Device::flex())?),
+            Scatter => Some(comm.scatter(root, Some(tensor), 0, self.device)?),
             Alltoall => Some(comm.all_to_all(tensor, 0, 0)?),
             Alltoallv => Some(comm.all_to_all_v(tensor, 0, &self.counts)?.0),
             Sendrecv => Some(comm.send_receive(tensor, next, previous)?),
         };
         Ok(())
+    }
+
+    fn finish(&self) -> Result<()> {
+        Ok(self.device.sync()?)
     }
 
     fn count_wrong(&self, round: usize) -> Result<usize> {

@@ -1,0 +1,88 @@
+//! A stream of our own on a rank's device, and the addresses of CubeCL's buffers.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use burn::backend::read_sync;
+use cubecl::Device;
+use cubecl::client::Client;
+use cubecl::server::Handle;
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
+
+pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+type Server = <cubecl::cuda::CudaRuntime as cubecl::__private::Runtime>::Server;
+
+/// All zeros for a device of another runtime.
+pub fn uuid(device: &Device) -> Result<[u8; 16], DriverError> {
+    let Device::Cuda(device) = device else { return Ok([0; 16]) };
+    let uuid = result::device::get_uuid(result::device::get(device.index as i32)?)?;
+    Ok(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+}
+
+pub struct Driver(Arc<CudaStream>);
+
+/// The address of a buffer, which CubeCL neither moves nor frees while this lives.
+pub struct Pinned {
+    pub address: u64,
+    _resource: Option<Box<dyn Any>>,
+}
+
+impl Pinned {
+    pub fn new(client: &Client, handle: &Handle) -> Outcome<Self> {
+        if handle.size_in_used() == 0 {
+            return Ok(Self { address: 0, _resource: None });
+        }
+        let resource = client.get_resource::<Server>(handle.clone())?;
+        Ok(Self { address: resource.resource().ptr, _resource: Some(Box::new(resource)) })
+    }
+}
+
+/// Waits for CubeCL's stream, and fails if a kernel that was to write `handle` has.
+pub fn settle(client: &Client, handle: &Handle) -> Outcome<()> {
+    Ok(read_sync(client.sync_buffers([handle].into_iter().filter(|it| it.size_in_used() > 0)))?)
+}
+
+impl Driver {
+    /// In the device's primary context, which CubeCL uses too.
+    pub fn open(device: &Device) -> Outcome<Self> {
+        let Device::Cuda(device) = device else { return Err("it is no CUDA device".into()) };
+        Ok(Self(CudaContext::new(device.index)?.new_stream()?))
+    }
+
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.0.context()
+    }
+
+    /// Makes the device this thread's current one.
+    pub fn enter(&self) -> Outcome<()> {
+        Ok(self.context().bind_to_thread()?)
+    }
+
+    pub fn stream(&self) -> sys::CUstream {
+        self.0.cu_stream()
+    }
+
+    /// # Safety
+    ///
+    /// Both addresses are device memory of that length, until the stream has been waited for.
+    pub unsafe fn copy(&self, from: u64, to: u64, bytes: usize) -> Outcome<()> {
+        if from != to {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { result::memcpy_dtod_async(to, from, bytes, self.stream())? };
+        }
+        Ok(())
+    }
+
+    /// Only for work that needs no other rank.
+    pub fn wait(&self) -> Outcome<()> {
+        Ok(self.0.synchronize()?)
+    }
+
+    pub fn is_idle(&self) -> Outcome<bool> {
+        // SAFETY: the stream lives as long as `self`.
+        match unsafe { sys::cuStreamQuery(self.stream()) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => Ok(status.result().map(|()| true)?),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The N-to-M reduce and the packing of buckets, for every CubeCL runtime.
+//!
+//! Launches go to the caller's stream, and nothing here waits for the device.
+
+mod pack;
+mod reduce;
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+pub(crate) use self::pack::{Direction, follow, pack};
+pub(crate) use self::reduce::{Reduction, Terms};
+
+/// A place in device memory.
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub handle: Handle,
+    /// In elements.
+    pub start: usize,
+}
+
+impl Region {
+    pub fn of(handle: &Handle) -> Self {
+        Self { handle: handle.clone(), start: 0 }
+    }
+
+    fn shares_buffer(&self, other: &Self) -> bool {
+        self.handle.clone().binding().claim_key() == other.handle.clone().binding().claim_key()
+    }
+}
+
+/// How many buffers one launch may name. CubeCL takes up to two bindings for its own use.
+fn most_buffers(client: &Client) -> usize {
+    (client.properties().hardware.max_bindings as usize).clamp(4, 34) - 2
+}
+
+/// The widest vector that the device loads well, and that divides all of `counts`.
+fn vector_width(client: &Client, element: usize, counts: impl Iterator<Item = usize>) -> usize {
+    let bits = counts.fold(0, |bits, count| bits | count);
+    client.io_optimized_vector_sizes(element).find(|width| bits % width == 0).unwrap_or(1)
+}
+
+fn argument(handle: &Handle, element: usize) -> BufferArg {
+    // SAFETY: the length is the handle's own.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), handle.size_in_used() as usize / element) }
+}
+
+/// The grid for one unit a vector, and an index type that reaches all of `handles`.
+fn grid<'a>(
+    client: &Client,
+    vectors: usize,
+    element: usize,
+    handles: impl Iterator<Item = &'a Handle>,
+) -> (CubeCount, CubeDim, AddressType) {
+    let longest = handles.map(|handle| handle.size_in_used() as usize / element).max();
+    let dim = CubeDim::new(client, vectors.max(1));
+    let count = cubecl::calculate_cube_count_elemwise(client, vectors.max(1), dim);
+    // The grid is rounded up, so its last units lie past the longest buffer.
+    (count, dim, AddressType::from_len(2 * longest.unwrap_or(0)))
+}

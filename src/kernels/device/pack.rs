@@ -1,0 +1,89 @@
+//! Copies many regions into one bucket, or back, in few launches.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::{Region, argument, grid, most_buffers, vector_width};
+use crate::element::DataType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Direction {
+    Pack,
+    Unpack,
+}
+
+/// Each piece is a region, where it lies in the bucket, and its length.
+pub(crate) fn pack(
+    client: &Client,
+    data_type: DataType,
+    bucket: &Handle,
+    pieces: &[(Region, usize, usize)],
+    direction: Direction,
+) {
+    let element = data_type.size();
+    let holds = |handle: &Handle, end: usize| (end * element) as u64 <= handle.size_in_used();
+    for pieces in pieces.chunks(most_buffers(client) - 1) {
+        assert!(pieces.iter().all(|(region, place, length)| {
+            holds(&region.handle, region.start + length) && holds(bucket, place + length)
+        }));
+        let longest = pieces.iter().map(|piece| piece.2).max().unwrap_or(0);
+        let counts =
+            || pieces.iter().flat_map(|(region, place, length)| [region.start, *place, *length]);
+        let width = if longest == 0 { 1 } else { vector_width(client, element, counts()) };
+        let handles = || pieces.iter().map(|piece| &piece.0.handle);
+        let (cubes, dim, address) =
+            grid(client, longest / width, element, handles().chain([bucket]));
+        // SAFETY: the assertion above keeps every piece within both its buffers.
+        unsafe {
+            pack_kernel::launch_unchecked(
+                client,
+                cubes,
+                dim,
+                address,
+                width,
+                argument(bucket, element),
+                handles().map(|handle| argument(handle, element)).collect(),
+                counts().map(|count| count / width).collect(),
+                pieces.len(),
+                direction,
+                dtype_to_storage_type(data_type.into()),
+            );
+        }
+    }
+}
+
+/// Makes this stream wait, on the device, for all that other streams did before they allocated
+/// `marks`.
+///
+/// CubeCL orders a launch after the allocation of its buffers, and not after later writes to them.
+/// So only a buffer that is new stands for everything before it.
+pub(crate) fn follow<'a>(client: &Client, marks: impl Iterator<Item = &'a Handle>) {
+    let nothing = Vec::from_iter(marks.map(|mark| (Region::of(mark), 0, 0)));
+    pack(client, DataType::U32, &client.empty(4), &nothing, Direction::Pack);
+}
+
+/// `counts` has each piece's start, place and length.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn pack_kernel<E: Numeric, N: Size>(
+    bucket: &mut [Vector<E, N>],
+    pieces: &mut Sequence<Box<[Vector<E, N>]>>,
+    counts: Sequence<usize>,
+    #[comptime] count: usize,
+    #[comptime] direction: Direction,
+    #[define(E)] _type: ElemType,
+) {
+    #[unroll]
+    for index in 0..count {
+        if ABSOLUTE_POS < *counts.index(comptime![3 * index + 2]) {
+            let own = *counts.index(comptime![3 * index]) + ABSOLUTE_POS;
+            let place = *counts.index(comptime![3 * index + 1]) + ABSOLUTE_POS;
+            if comptime![direction == Direction::Pack] {
+                bucket[place] = pieces.index(index)[own];
+            } else {
+                let piece = pieces.index_mut(index);
+                piece[own] = bucket[place];
+            }
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! A contiguous tensor, in host or device memory, and the way back to a Burn tensor.
+
+use std::ops::Range;
+
+use burn::backend::{
+    AutodiffBackend, BackendTensor, Dispatch, DispatchAutodiffContext, DispatchTensor,
+    DispatchTensorKind,
+};
+use burn::tensor::kind::{Basic, Kind};
+use burn::tensor::{DType, Device, Tensor};
+
+use super::description::Description;
+use super::host::Host;
+#[cfg(feature = "gpu")]
+use super::resident::Resident;
+use crate::communicator::{Communicator, View};
+use crate::element::DataType;
+use crate::error::Result;
+
+pub enum Flat {
+    Host(Host),
+    #[cfg(feature = "gpu")]
+    Device(Resident),
+}
+
+/// Evaluates `$body` on whichever kind it is.
+macro_rules! either {
+    ($flat:expr, $it:ident => $body:expr) => {
+        match $flat {
+            Flat::Host($it) => $body,
+            #[cfg(feature = "gpu")]
+            Flat::Device($it) => $body,
+        }
+    };
+}
+
+/// What a result needs in order to be a tensor like the input.
+pub enum Home {
+    /// It is in its backend's own memory already.
+    Near(DispatchAutodiffContext),
+    Far(Box<Device>, DType),
+}
+
+/// Takes a tensor out of the autodiff graph, and returns how it was in it.
+#[inline]
+pub fn untrack(mut tensor: DispatchTensor) -> (DispatchTensor, DispatchAutodiffContext) {
+    let context = tensor.autodiff;
+    if matches!(tensor.kind, DispatchTensorKind::Autodiff(_)) {
+        tensor = Dispatch::inner(tensor);
+    }
+    (tensor, context)
+}
+
+impl Flat {
+    #[inline]
+    pub fn of<const D: usize, K: Basic>(
+        tensor: Tensor<D, K>,
+        comm: &Communicator,
+    ) -> Result<(Self, Home)> {
+        let (tensor, context) = untrack(tensor.into_dispatch());
+        #[cfg(feature = "gpu")]
+        if Resident::device_of(&tensor).is_some() {
+            return Ok((Self::Device(Resident::of(tensor)), Home::Near(context)));
+        }
+        let (host, home) = Home::fetch::<D, K>(tensor, context, comm)?;
+        Ok((Self::Host(host), home))
+    }
+
+    /// A token on `device`, for making room beside it for a tensor that another rank has described.
+    pub fn token<const D: usize, K: Basic>(
+        device: &Device,
+        description: &Description,
+        comm: &Communicator,
+    ) -> Result<(Self, Home)> {
+        let Description { data_type, shape } = description;
+        let dtype = match (*data_type).into() {
+            DType::Bool(_) => device.settings().bool_dtype.into(),
+            dtype => dtype,
+        };
+        let is_of_kind = match K::KIND {
+            Kind::Float => dtype.is_float(),
+            Kind::Int => dtype.is_int() || dtype.is_uint(),
+            Kind::Bool => dtype.is_bool(),
+        };
+        if shape.len() != D || !is_of_kind {
+            return Err(comm.invalid(format!(
+                "it expects a Tensor<{D}, {:?}>, but is sent {data_type} {shape:?}",
+                K::KIND
+            )));
+        }
+        if !dtype.is_bool() && !device.supports_dtype(dtype) {
+            return Err(comm.invalid(format!(
+                "it is sent {data_type} {shape:?}, but {device:?} has no {data_type}"
+            )));
+        }
+        Self::of(Tensor::<1, K>::empty([1], (device, dtype)), comm)
+    }
+
+    pub fn data_type(&self) -> DataType {
+        either!(self, it => it.data_type())
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        either!(self, it => it.shape())
+    }
+
+    pub fn description(&self) -> Description {
+        Description::new(self.data_type(), self.shape())
+    }
+
+    /// Room for a result, in the same memory as this.
+    pub fn blank(&self, description: &Description, comm: &Communicator) -> Result<Self> {
+        match self {
+            Self::Host(_) => Host::zeros(description, comm).map(Self::Host),
+            #[cfg(feature = "gpu")]
+            Self::Device(near) => near.blank(description, comm).map(Self::Device),
+        }
+    }
+
+    #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+    pub fn into_host(self, comm: &Communicator) -> Result<Host> {
+        match self {
+            Self::Host(host) => Ok(host),
+            #[cfg(feature = "gpu")]
+            Self::Device(resident) => resident.download(comm),
+        }
+    }
+
+    /// The same values, in the same memory as `other`.
+    pub fn beside(self, other: &Self, comm: &Communicator) -> Result<Self> {
+        match (self, other) {
+            (flat, Self::Host(_)) => flat.into_host(comm).map(Self::Host),
+            #[cfg(feature = "gpu")]
+            (Self::Device(own), Self::Device(other)) if own.is_beside(other) => {
+                Ok(Self::Device(own))
+            }
+            #[cfg(feature = "gpu")]
+            (flat, Self::Device(other)) => Ok(Self::Device(other.upload(&flat.into_host(comm)?))),
+        }
+    }
+
+    /// Swaps `dim` and the first dimension, so that parts along `dim` lie end to end.
+    pub fn led_by(self, dim: usize) -> Self {
+        match self {
+            _ if dim == 0 => self,
+            Self::Host(host) => Self::Host(host.led_by(dim)),
+            #[cfg(feature = "gpu")]
+            Self::Device(resident) => Self::Device(resident.led_by(dim)),
+        }
+    }
+
+    /// Lends the values to a call in place.
+    #[inline]
+    pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
+        either!(self, it => it.lend(call))
+    }
+
+    /// Lends this as the output of a call, and `input`, which lies beside it, as its input.
+    pub fn fill(
+        &mut self,
+        input: Option<&Self>,
+        shape: Option<&[usize]>,
+        call: impl FnOnce(View) -> Result<()>,
+    ) -> Result<()> {
+        match (self, input) {
+            (Self::Host(output), Some(Self::Host(input))) => output.fill(Some(input), shape, call),
+            #[cfg(feature = "gpu")]
+            (Self::Device(output), Some(Self::Device(input))) => {
+                output.fill(Some(input), shape, call)
+            }
+            (output, _) => either!(output, it => it.fill(None, shape, call)),
+        }
+    }
+
+    /// Copies these elements of `source`, which lies beside this, to the position `start`.
+    pub fn assign(&mut self, start: usize, source: &Self, elements: Range<usize>) {
+        match (self, source) {
+            (Self::Host(to), Self::Host(from)) => to.assign(start, from, elements),
+            #[cfg(feature = "gpu")]
+            (Self::Device(to), Self::Device(from)) => to.assign(start, from, elements),
+            #[cfg(feature = "gpu")]
+            _ => unreachable!("they lie beside each other"),
+        }
+    }
+}
+
+impl Home {
+    /// Brings an untracked tensor into host memory, unless it is there.
+    #[inline]
+    pub fn fetch<const D: usize, K: Basic>(
+        tensor: DispatchTensor,
+        context: DispatchAutodiffContext,
+        comm: &Communicator,
+    ) -> Result<(Host, Self)> {
+        use BackendTensor::{Bool, Float, Int};
+        match tensor.kind {
+            DispatchTensorKind::Flex(Float(flex) | Int(flex) | Bool(flex))
+                if flex.dtype() != DType::Flex32 =>
+            {
+                Ok((Host::new(flex, comm)?, Self::Near(context)))
+            }
+            kind => {
+                let tensor = Tensor::<D, K>::from_dispatch(track(kind, context));
+                let home = Self::Far(tensor.device().into(), tensor.dtype());
+                Ok((Host::from_data(tensor.try_into_data(), comm)?, home))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn receive<const D: usize, K: Basic>(self, flat: Flat) -> Tensor<D, K> {
+        let (kind, context) = match (flat, self) {
+            (Flat::Host(host), Self::Far(device, dtype)) => {
+                return Tensor::from_data(host.into_flex().into_data(), (&*device, dtype));
+            }
+            (Flat::Host(host), Self::Near(context)) => {
+                let kind = match K::KIND {
+                    Kind::Float => BackendTensor::Float(host.into_flex()),
+                    Kind::Int => BackendTensor::Int(host.into_flex()),
+                    Kind::Bool => BackendTensor::Bool(host.into_flex()),
+                };
+                (DispatchTensorKind::Flex(kind), context)
+            }
+            #[cfg(feature = "gpu")]
+            (Flat::Device(resident), Self::Near(context)) => {
+                (resident.into_dispatch().kind, context)
+            }
+            #[cfg(feature = "gpu")]
+            (Flat::Device(_), Self::Far(..)) => unreachable!("only host tensors are fetched"),
+        };
+        Tensor::from_dispatch(track(kind, context))
+    }
+}
+
+/// Undoes [`untrack`], but with no history.
+#[inline]
+pub fn track(kind: DispatchTensorKind, context: DispatchAutodiffContext) -> DispatchTensor {
+    use burn::backend::TensorMetadata;
+    let mut tensor = DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled };
+    if context != tensor.autodiff && tensor.dtype().is_float() {
+        tensor = Dispatch::from_inner(tensor);
+    }
+    tensor.autodiff = context;
+    tensor
+}

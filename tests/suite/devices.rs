@@ -1,0 +1,154 @@
+//! What can go wrong on a device in particular. On the CPU these hold too.
+
+use burn::backend::Dispatch;
+use burn::tensor::{DType, Device, Int, Tensor, TensorData, bf16, f16};
+use burn_ccl::ReduceOperation::{Max, Mean, Min, Sum};
+use burn_ccl::{CollectiveConfig, PeerId};
+
+use crate::harness::{ALL_LINKS, Links, assert_mentions, device, in_parallel, on_each};
+use crate::tensors::assert_same;
+
+const NEAR_AND_FAR: [Links; 2] = [Links::Threads, Links::Tcp];
+
+fn ramp(length: usize, scale: usize, device: &Device) -> Tensor<1> {
+    let values = Vec::from_iter((0..length).map(|at| (at % 1021 * scale) as f32));
+    Tensor::from_data(TensorData::new(values, [length]), device)
+}
+
+#[test]
+fn odd_lengths_around_vectors_and_blocks_are_exact() {
+    for links in NEAR_AND_FAR {
+        on_each(links, 3, |comm| {
+            for length in [1, 2, 5, 1023, (1 << 20) - 1, (1 << 20) + 1, 2_500_003] {
+                let own = || ramp(length, comm.rank() + 1, &device());
+                assert_same(comm.all_reduce(own(), Sum).unwrap(), ramp(length, 6, &device()));
+                assert_same(comm.broadcast(own(), 1).unwrap(), ramp(length, 2, &device()));
+            }
+        });
+    }
+}
+
+#[test]
+fn pitched_tensors_reduce_as_their_copies() {
+    for links in NEAR_AND_FAR {
+        on_each(links, 2, |comm| {
+            let square = |scale| {
+                let data = ramp(10_000, scale, &Device::flex()).reshape([100, 100]).into_data();
+                Tensor::<2>::from_data(data, &device())
+            };
+            assert_same(comm.all_reduce(square(comm.rank() + 1), Sum).unwrap(), square(3));
+        });
+    }
+}
+
+#[test]
+fn calls_follow_the_work_before_them_and_precede_the_work_after() {
+    on_each(Links::Threads, 4, |comm| {
+        let mut tensor = Tensor::<1>::zeros([1 << 18], &device());
+        for round in 0..40 {
+            tensor = (0..comm.rank() * 4).fold(tensor, |tensor, _| tensor + 1.0);
+            tensor = match round % 2 {
+                0 => comm.all_reduce(tensor, Mean),
+                _ => comm.start(move |comm| comm.all_reduce(tensor, Mean)).wait(),
+            }
+            .unwrap();
+        }
+        assert_same(tensor, Tensor::full([1 << 18], 240.0, &device()));
+    });
+}
+
+#[test]
+fn more_ranks_and_tensors_than_a_kernel_can_bind() {
+    on_each(Links::Threads, 40, |comm| {
+        let held = ramp(77, comm.rank(), &device());
+        assert_same(comm.all_reduce(held.clone(), Sum).unwrap(), ramp(77, 780, &device()));
+        assert_same(comm.broadcast(held, 3).unwrap(), ramp(77, 3, &device()));
+    });
+    for links in NEAR_AND_FAR {
+        on_each(links, 2, |comm| {
+            let tensors =
+                Vec::from_iter((1..100).map(|length| ramp(length, comm.rank() + 1, &device())));
+            for (sum, length) in comm.all_reduce_many(tensors, Sum).unwrap().into_iter().zip(1..) {
+                assert_same(sum, ramp(length, 3, &device()));
+            }
+        });
+    }
+}
+
+#[test]
+fn extreme_values_keep_their_promises() {
+    for links in NEAR_AND_FAR {
+        on_each(links, 4, |comm| {
+            let on_device = |data: TensorData| {
+                let dtype = data.dtype();
+                device()
+                    .supports_dtype(dtype)
+                    .then(|| Tensor::<1>::from_data(data, (&device(), dtype)))
+            };
+            if let Some(edges) = on_device([f16::MAX, f16::MIN_POSITIVE].into()) {
+                assert_same(comm.all_reduce(edges.clone(), Mean).unwrap(), edges);
+            }
+            // Each 1 would be lost on its own beside 256.
+            if let Some(terms) =
+                on_device([bf16::from_f32([256.0, 1.0, 1.0, 0.0][comm.rank()])].into())
+            {
+                assert_eq!(comm.all_reduce(terms, Sum).unwrap().into_scalar::<f32>(), 258.0);
+            }
+            for op in [Min, Max] {
+                let values = [0, 1, 2, 3].map(|at| if at == comm.rank() { f32::NAN } else { 1.0 });
+                let result = comm.all_reduce(on_device(values.into()).unwrap(), op).unwrap();
+                assert!(result.into_data().iter::<f32>().all(f32::is_nan));
+            }
+            let integers =
+                |values: [i32; 3]| Tensor::<1, Int>::from_data(values, (&device(), DType::I32));
+            let own = integers([i32::MAX, i32::MIN, [9, -1, -1, 0][comm.rank()]]);
+            assert_same(comm.all_reduce(own, Mean).unwrap(), integers([i32::MAX, i32::MIN, 1]));
+        });
+    }
+}
+
+#[test]
+fn host_and_device_ranks_share_a_group() {
+    for links in ALL_LINKS {
+        on_each(links, 3, |comm| {
+            let (rank, own) =
+                (comm.rank(), if comm.rank() == 1 { Device::flex() } else { device() });
+            let sum = comm.all_reduce(ramp(1_200_000, rank + 1, &own), Sum).unwrap();
+            assert_same(sum, ramp(1_200_000, 6, &own));
+            let many = comm.all_reduce_many(vec![ramp(5, rank + 1, &own), ramp(9, 1, &own)], Sum);
+            assert_same(many.unwrap().remove(0), ramp(5, 6, &own));
+            assert_eq!(comm.all_gather(ramp(rank + 1, 1, &own), 0).unwrap().dims(), [6]);
+            let sent = (rank == 0).then(|| ramp(7, 2, &Device::flex()));
+            assert_same(comm.broadcast_from(0, sent, &own).unwrap(), ramp(7, 2, &own));
+        });
+    }
+}
+
+#[test]
+fn mismatches_and_departures_are_errors() {
+    for links in NEAR_AND_FAR {
+        for outcome in
+            on_each(links, 2, |comm| comm.all_reduce(ramp(5 + comm.rank(), 1, &device()), Sum))
+        {
+            assert_mentions(&outcome, &["rank 0", "rank 1", "[5]", "[6]"]);
+        }
+        let alone = on_each(links, 2, |comm| {
+            (comm.rank() == 0).then(|| comm.all_reduce(ramp(5, 1, &device()), Sum))
+        });
+        assert_mentions(alone[0].as_ref().unwrap(), &["rank 1", "finished"]);
+    }
+}
+
+#[test]
+fn peer_calls_work_on_the_device() {
+    in_parallel(0..2_usize, |rank| {
+        let (id, config) = (PeerId::from(rank), CollectiveConfig::default().with_num_devices(2));
+        burn_ccl::register::<Dispatch>(id, device().as_dispatch().clone(), config).unwrap();
+        let own = || ramp(33, rank + 1, &device()).into_dispatch();
+        let sum = burn_ccl::all_reduce::<Dispatch>(id, own(), Sum).unwrap();
+        assert_same(Tensor::from_dispatch(sum), ramp(33, 3, &device()));
+        let copy = burn_ccl::broadcast::<Dispatch>(id, (rank == 1).then(own)).unwrap();
+        assert_same(Tensor::from_dispatch(copy), ramp(33, 2, &device()));
+        burn_ccl::finish_collective::<Dispatch>(id).unwrap();
+    });
+}
