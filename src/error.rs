@@ -63,6 +63,15 @@ pub enum CollectiveError {
         calls: [String; 2],
     },
 
+    /// Two ranks have built different models.
+    #[error("the models differ: rank 0 has {}, but rank {rank} has {}", parameters[0], parameters[1])]
+    ModelsDiffer {
+        /// The first rank whose model is not rank 0's.
+        rank: usize,
+        /// The first parameter that differs, on each of the two.
+        parameters: [String; 2],
+    },
+
     /// A rank passed arguments that no call accepts.
     #[error("rank {rank} made an invalid call: {reason}")]
     InvalidCall {

@@ -26,6 +26,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`train`] | Data-parallel and tensor-parallel training |
 //! | `registry` | The peer interface: a table from peer ids to communicators |
 //! | `tensor` | Burn tensors as buffers |
 //! | `gpu` | Calls on device memory: picks a route that all ranks share |
@@ -59,6 +60,7 @@ mod registry;
 mod signature;
 mod strategies;
 mod tensor;
+pub mod train;
 #[cfg(feature = "cuda")]
 mod vendor;
 

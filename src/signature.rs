@@ -21,10 +21,12 @@ pub enum Collective {
     Scatter,
     Message,
     Split,
+    Sharding,
+    Backward,
 }
 
 impl Collective {
-    const NAMES: [&str; 11] = [
+    const NAMES: [&str; 13] = [
         "all_reduce",
         "reduce",
         "broadcast",
@@ -36,6 +38,8 @@ impl Collective {
         "scatter",
         "send or receive",
         "split",
+        "Sharding::new",
+        "a differentiable collective",
     ];
 }
 

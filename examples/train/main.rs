@@ -14,15 +14,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::module::{Module, ModuleVisitor, Param};
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig};
-use burn::optim::{AdamConfig, GradientsParams};
+use burn::optim::AdamConfig;
 use burn::tensor::{Device, Tensor, activation::relu};
+use burn_ccl::train::{DataParallel, Sharding};
 use burn_ccl::{Communicator, ReduceOperation};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
-use rand::{SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
 use self::data::{CLASSES, Data, PIXELS};
 
@@ -39,7 +39,10 @@ struct Options {
     data: Option<PathBuf>,
     /// Passes over the training set
     #[arg(long, default_value_t = 3)]
-    epochs: u64,
+    epochs: usize,
+    /// cpu, or a GPU backend of this build such as cuda or vulkan
+    #[arg(long, default_value = "cpu")]
+    device: String,
     /// End with one JSON line on each rank
     #[arg(long)]
     json: bool,
@@ -65,35 +68,32 @@ impl Model {
 }
 
 fn train(comm: Communicator, data: &Data, options: &Options) -> Result<()> {
-    let device = Device::flex().autodiff();
-    let mut model = Model::new(&device).map(&mut FromRankZero(&comm));
+    let device = comm.device(&options.device)?.autodiff();
+    let (mut parallel, mut model) = DataParallel::new(&comm, Model::new(&device))?;
+    let sharding = Sharding::new(&comm, data.train.len(), 0)?;
     let mut optimizer = AdamConfig::new().init();
-    let loss = CrossEntropyLossConfig::new().init(&device);
-
-    let steps = data.train.len() / (BATCH * comm.size());
-    let bar = if comm.rank() == 0 {
-        ProgressBar::new(options.epochs * steps as u64)
-    } else {
-        ProgressBar::hidden()
+    let criterion = CrossEntropyLossConfig::new().init(&device);
+    let loss = |model: &Model, indices: &[usize]| {
+        let (images, labels) = data.train.batch(indices, &device);
+        (criterion.forward(model.forward(images), labels), indices.len())
     };
+
+    let steps = (options.epochs * data.train.len().div_ceil(BATCH * comm.size())) as u64;
+    let bar = if comm.rank() == 0 { ProgressBar::new(steps) } else { ProgressBar::hidden() };
     bar.set_style(ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} steps, {eta} left")?);
     let start = Instant::now();
     for epoch in 1..=options.epochs {
         bar.set_message(format!("epoch {epoch}"));
-        let mut order = Vec::from_iter(0..data.train.len());
-        order.shuffle(&mut SmallRng::seed_from_u64(epoch));
-        for indices in order.chunks(BATCH).skip(comm.rank()).step_by(comm.size()).take(steps) {
-            let (images, labels) = data.train.batch(indices, &device);
-            let gradients = loss.forward(model.forward(images), labels).backward();
-            let mut average = Average(&comm, GradientsParams::from_grads(gradients, &model));
-            model.visit(&mut average);
-            model = optimizer.step(LEARNING_RATE, model, average.1);
+        let indices = sharding.indices(epoch);
+        let mut batches = indices.chunks(BATCH);
+        while let Some(gradients) = parallel.step(&model, batches.next(), loss)? {
+            model = optimizer.step(LEARNING_RATE, model, gradients);
             bar.inc(1);
         }
     }
+    device.sync()?;
     bar.finish();
-    let samples_per_s = (options.epochs as usize * steps * BATCH * comm.size()) as f64
-        / start.elapsed().as_secs_f64();
+    let samples_per_s = (options.epochs * data.train.len()) as f64 / start.elapsed().as_secs_f64();
 
     let share = Vec::from_iter((comm.rank()..data.test.len()).step_by(comm.size()));
     let (images, labels) = data.test.batch(&share, &device.inner());
@@ -118,26 +118,6 @@ fn train(comm: Communicator, data: &Data, options: &Options) -> Result<()> {
     Ok(())
 }
 
-struct FromRankZero<'a>(&'a Communicator);
-
-impl ModuleMapper for FromRankZero<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|weights| self.0.broadcast(weights, 0).expect("broadcast failed").require_grad())
-    }
-}
-
-struct Average<'a>(&'a Communicator, GradientsParams);
-
-impl ModuleVisitor for Average<'_> {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let gradient = self.1.remove::<D>(param.id).expect("every parameter is used");
-        self.1.register(
-            param.id,
-            self.0.all_reduce(gradient, ReduceOperation::Mean).expect("all-reduce failed"),
-        );
-    }
-}
-
 #[derive(Default)]
 struct Fingerprint(DefaultHasher);
 
@@ -149,8 +129,9 @@ impl ModuleVisitor for Fingerprint {
 
 fn run(options: &Options) -> Result<()> {
     let data = options.data.as_deref().map_or_else(|| Ok(Data::generate()), Data::load)?;
-    if std::env::var_os("BURN_CCL_RANK").is_some() {
-        return train(Communicator::from_env()?, &data, options);
+    let comm = Communicator::from_env()?;
+    if comm.size() > 1 || std::env::var_os("BURN_CCL_RANK").is_some() {
+        return train(comm, &data, options);
     }
     let ranks = Communicator::threads(2)?;
     std::thread::scope(|scope| {

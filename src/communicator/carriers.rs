@@ -1,15 +1,10 @@
 //! What a [`Carrier`](super::Carrier) may ask of its rank.
 
 use super::Communicator;
-use crate::strategies::Topology;
 
 impl Communicator {
     pub(crate) fn is_gpu_aware(&self) -> bool {
         self.0.group.is_gpu_aware
-    }
-
-    pub(crate) fn topology(&self) -> &Topology {
-        &self.0.group.topology
     }
 }
 

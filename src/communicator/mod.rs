@@ -32,6 +32,7 @@ use crate::error::{CollectiveError, Result};
 use crate::executor::{Call, Watch, complete};
 use crate::health::{CallNumber, Notice, Recorder};
 use crate::rank::Rank;
+use crate::strategies::Topology;
 
 /// One rank of a group.
 ///
@@ -130,6 +131,15 @@ impl Communicator {
     pub(crate) fn take_over<T: Any>(&self, rank: Rank) -> T {
         let value = self.0.group.handover.lock().remove(&rank);
         *value.and_then(|value| value.downcast().ok()).expect("it has been handed over")
+    }
+
+    pub(crate) fn topology(&self) -> &Topology {
+        &self.0.group.topology
+    }
+
+    /// How many collective calls this rank has made.
+    pub(crate) fn calls(&self) -> CallNumber {
+        self.0.recorder().calls()
     }
 
     /// The peer id of every rank.

@@ -31,9 +31,19 @@ impl Communicator {
         tensor: Tensor<D, K>,
         dim: usize,
     ) -> Result<Tensor<D, K>> {
+        Ok(self.all_gather_with_lengths(tensor, dim)?.0)
+    }
+
+    /// Also returns how much came from each rank.
+    pub(crate) fn all_gather_with_lengths<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        dim: usize,
+    ) -> Result<(Tensor<D, K>, Vec<usize>)> {
         let signature = self.along::<D>(Signature::new(Collective::AllGather), dim)?;
         let (flat, home) = Flat::of(tensor, self)?;
-        Ok(home.receive(self.join(signature, Pattern::AllGather, flat, dim)?))
+        let (whole, lengths) = self.join(signature, Pattern::AllGather, flat, dim)?;
+        Ok((home.receive(whole), lengths))
     }
 
     /// Like [`all_gather`](Self::all_gather), but only `root` gets the result.
@@ -46,7 +56,7 @@ impl Communicator {
         let root = self.named("root", root)?;
         let signature = self.along::<D>(Signature::new(Collective::Gather).with_root(root), dim)?;
         let (flat, home) = Flat::of(tensor, self)?;
-        let whole = self.join(signature, Pattern::Gather(root), flat, dim)?;
+        let (whole, _) = self.join(signature, Pattern::Gather(root), flat, dim)?;
         Ok((root.index() == self.rank()).then(|| home.receive(whole)))
     }
 
@@ -58,11 +68,24 @@ impl Communicator {
         op: ReduceOperation,
         dim: usize,
     ) -> Result<Tensor<D, K>> {
+        self.reduce_scatter_by(tensor, op, dim, None)
+    }
+
+    /// Parts have these `lengths`, if there are any.
+    pub(crate) fn reduce_scatter_by<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        op: ReduceOperation,
+        dim: usize,
+        lengths: Option<Vec<usize>>,
+    ) -> Result<Tensor<D, K>> {
         let (flat, home) = Flat::of(tensor, self)?;
         let signature =
             self.along::<D>(self.reduction(Collective::ReduceScatter, flat.data_type(), op)?, dim)?;
         let whole = flat.description();
-        Ok(home.receive(self.divide(signature, Pattern::ReduceScatter, flat, &whole, dim)?))
+        let lengths = lengths.unwrap_or_else(|| self.balanced(whole.shape[dim]));
+        let parts = Parts { signature, pattern: Pattern::ReduceScatter, whole, dim, lengths };
+        Ok(home.receive(parts.run(self, flat)?))
     }
 
     /// Splits the tensor that `root` passes as [`reduce_scatter`](Self::reduce_scatter) does, and
@@ -82,14 +105,11 @@ impl Communicator {
             Some(values) => values.beside(&token, self)?,
             None => token.blank(&description.resized(dim, 0), self)?,
         };
-        let part = self.divide(
-            signature.with_root(root),
-            Pattern::Scatter(root),
-            flat,
-            &description,
-            dim,
-        )?;
-        Ok(home.receive(part))
+        let (signature, lengths) =
+            (signature.with_root(root), self.balanced(description.shape[dim]));
+        let parts =
+            Parts { signature, pattern: Pattern::Scatter(root), whole: description, dim, lengths };
+        Ok(home.receive(parts.run(self, flat)?))
     }
 
     /// Splits `tensor` along `split_dim` as [`reduce_scatter`](Self::reduce_scatter) does, sends
@@ -101,13 +121,32 @@ impl Communicator {
         split_dim: usize,
         join_dim: usize,
     ) -> Result<Tensor<D, K>> {
+        Ok(self.all_to_all_by(tensor, split_dim, join_dim, None)?.0)
+    }
+
+    /// Parts have these `lengths`, if there are any. Also returns how much came from each rank.
+    pub(crate) fn all_to_all_by<const D: usize, K: Basic>(
+        &self,
+        tensor: Tensor<D, K>,
+        split_dim: usize,
+        join_dim: usize,
+        lengths: Option<Vec<usize>>,
+    ) -> Result<(Tensor<D, K>, Vec<usize>)> {
         let signature = self.along::<D>(Signature::new(Collective::AllToAll), split_dim)?;
         self.along::<D>(signature, join_dim)?;
         let signature =
             if join_dim == split_dim { signature } else { signature.with_parts([join_dim]) };
         let (flat, home) = Flat::of(tensor, self)?;
-        let lengths = self.balanced(flat.shape()[split_dim]);
-        Ok(home.receive(self.swap_parts(signature, flat, lengths, split_dim, join_dim)?.0))
+        let length = flat.shape()[split_dim];
+        let lengths = lengths.unwrap_or_else(|| self.balanced(length));
+        if lengths.len() != self.size() || total(&lengths) != length {
+            let size = self.size();
+            return Err(self.invalid(format!(
+                "it needs {size} lengths that add up to {length}, but passed {lengths:?}"
+            )));
+        }
+        let (joined, lengths) = self.swap_parts(signature, flat, lengths, split_dim, join_dim)?;
+        Ok((home.receive(joined), lengths))
     }
 
     /// Sends the next `lengths[i]` of `tensor` along `dim` to rank `i`. Returns what it receives,
@@ -118,16 +157,7 @@ impl Communicator {
         dim: usize,
         lengths: &[usize],
     ) -> Result<(Tensor<D, K>, Vec<usize>)> {
-        let signature = self.along::<D>(Signature::new(Collective::AllToAll), dim)?;
-        let (flat, home) = Flat::of(tensor, self)?;
-        if lengths.len() != self.size() || total(lengths) != flat.shape()[dim] {
-            let (length, size) = (flat.shape()[dim], self.size());
-            return Err(self.invalid(format!(
-                "it needs {size} lengths that add up to {length}, but passed {lengths:?}"
-            )));
-        }
-        let (joined, lengths) = self.swap_parts(signature, flat, lengths.into(), dim, dim)?;
-        Ok((home.receive(joined), lengths))
+        self.all_to_all_by(tensor, dim, dim, Some(lengths.into()))
     }
 
     fn along<const D: usize>(&self, signature: Signature, dim: usize) -> Result<Signature> {
@@ -145,49 +175,19 @@ impl Communicator {
             .collect()
     }
 
-    fn join(&self, signature: Signature, pattern: Pattern, own: Flat, dim: usize) -> Result<Flat> {
-        let parts = self.share(signature, &own.description())?;
-        Description::check_alike(&parts, dim, signature, self)?;
-        let lengths: Vec<_> = parts.iter().map(|part| part.shape[dim]).collect();
-        let whole = parts[0].resized(dim, total(&lengths));
-        let has_whole = !matches!(pattern, Pattern::Gather(root) if root.index() != self.rank());
-        let kept = if has_whole { whole.clone() } else { whole.resized(dim, 0) };
-        let counts: Vec<_> = parts.iter().map(Description::elements).collect();
-        self.through_front(signature, pattern, own, &whole, kept, dim, &counts)
-    }
-
-    fn divide(
+    fn join(
         &self,
         signature: Signature,
         pattern: Pattern,
-        input: Flat,
-        whole: &Description,
+        own: Flat,
         dim: usize,
-    ) -> Result<Flat> {
-        let lengths = self.balanced(whole.shape[dim]);
-        let counts = counts(whole, dim, &lengths);
-        let own = whole.resized(dim, lengths[self.rank()]);
-        self.through_front(signature, pattern, input, whole, own, dim, &counts)
-    }
-
-    /// Runs a call from `input` to a new tensor like `output`, with `dim` in front in both.
-    #[expect(clippy::too_many_arguments)]
-    fn through_front(
-        &self,
-        signature: Signature,
-        pattern: Pattern,
-        input: Flat,
-        whole: &Description,
-        output: Description,
-        dim: usize,
-        counts: &[usize],
-    ) -> Result<Flat> {
-        let input = input.led_by(dim);
-        let mut output = input.blank(&output.led_by(dim), self)?;
-        output.fill(Some(&input), Some(&whole.shape), |view| {
-            self.run_blocks(signature, pattern, view, Counts::PerRank(counts))
-        })?;
-        Ok(output.led_by(dim))
+    ) -> Result<(Flat, Vec<usize>)> {
+        let all = self.share(signature, &own.description())?;
+        Description::check_alike(&all, dim, signature, self)?;
+        let lengths = Vec::from_iter(all.iter().map(|part| part.shape[dim]));
+        let parts =
+            Parts { signature, pattern, whole: all[0].resized(dim, total(&lengths)), dim, lengths };
+        Ok((parts.run(self, own)?, parts.lengths))
     }
 
     fn swap_parts(
@@ -225,6 +225,32 @@ impl Communicator {
             }
         }
         Ok((result.led_by(join), lengths))
+    }
+}
+
+/// A call between a whole and its parts, which have these lengths along `dim`.
+struct Parts {
+    signature: Signature,
+    pattern: Pattern,
+    whole: Description,
+    dim: usize,
+    lengths: Vec<usize>,
+}
+
+impl Parts {
+    fn run(&self, comm: &Communicator, input: Flat) -> Result<Flat> {
+        let &Self { signature, pattern, ref whole, dim, ref lengths } = self;
+        let kept = match pattern {
+            Pattern::Gather(root) if root.index() != comm.rank() => 0,
+            Pattern::Gather(_) | Pattern::AllGather => whole.shape[dim],
+            _ => lengths[comm.rank()],
+        };
+        let input = input.led_by(dim);
+        let mut output = input.blank(&whole.resized(dim, kept).led_by(dim), comm)?;
+        output.fill(Some(&input), Some(&whole.shape), |view| {
+            comm.run_blocks(signature, pattern, view, Counts::PerRank(&counts(whole, dim, lengths)))
+        })?;
+        Ok(output.led_by(dim))
     }
 }
 

@@ -17,6 +17,7 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
 use self::description::Description;
+pub(crate) use self::flat::track;
 use self::flat::{Flat, Home};
 pub(crate) use self::primitive::{broadcast_primitive, lend_primitive};
 use crate::communicator::{Buffer, Communicator, View};

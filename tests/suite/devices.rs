@@ -141,6 +141,7 @@ fn mismatches_and_departures_are_errors() {
 
 #[test]
 fn peer_calls_work_on_the_device() {
+    let _alone = crate::peers::alone();
     in_parallel(0..2_usize, |rank| {
         let (id, config) = (PeerId::from(rank), CollectiveConfig::default().with_num_devices(2));
         burn_ccl::register::<Dispatch>(id, device().as_dispatch().clone(), config).unwrap();

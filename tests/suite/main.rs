@@ -7,10 +7,15 @@ mod devices;
 mod failures;
 mod harness;
 mod joining;
+#[cfg(feature = "train")]
+mod learner;
 mod mistakes;
+mod models;
 mod peers;
 mod reference;
 mod resources;
 mod slices;
+mod tensor_parallel;
 mod tensors;
+mod training;
 mod values;

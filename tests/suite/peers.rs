@@ -11,7 +11,7 @@ use burn_ccl::*;
 
 use crate::harness::{Result, assert_mentions, config, free_address, in_parallel};
 
-fn alone() -> MutexGuard<'static, ()> {
+pub fn alone() -> MutexGuard<'static, ()> {
     static TABLES: Mutex<()> = Mutex::new(());
     let guard = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
     reset_collective::<Flex>();

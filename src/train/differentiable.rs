@@ -1,0 +1,105 @@
+//! Collectives that autodiff can see through.
+
+use burn::tensor::Tensor;
+
+use super::graph;
+use crate::communicator::Communicator;
+use crate::element::ReduceOperation::Sum;
+use crate::error::Result;
+use crate::signature::{Collective, Signature};
+
+/// Collectives with gradients, for layers that are split over the ranks.
+///
+/// The gradients are those of the **sum of all ranks' losses**. Where every rank computes the same
+/// loss, divide it by the number of ranks. Every rank must run its backward pass through the same
+/// calls. That pass cannot return an error, so it panics with one.
+///
+/// ```
+/// # use burn::tensor::{Device, Tensor};
+/// # let comm = burn_ccl::Communicator::from_env()?;
+/// let own = Tensor::<2>::ones([4, 3], &Device::flex().autodiff()).require_grad();
+/// let all = comm.differentiable().all_gather(own.clone(), 1)?;
+/// let gradients = (all.sum() / comm.size() as f64).backward();
+/// assert_eq!(own.grad(&gradients).unwrap().mean().into_scalar::<f32>(), 1.0);
+/// # Ok::<(), burn_ccl::CollectiveError>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Differentiable<'a>(&'a Communicator);
+
+impl Communicator {
+    /// This rank's collectives, in the form that autodiff tracks.
+    pub fn differentiable(&self) -> Differentiable<'_> {
+        Differentiable(self)
+    }
+}
+
+impl Differentiable<'_> {
+    /// The sum of all ranks' tensors.
+    pub fn all_reduce<const D: usize>(self, tensor: Tensor<D>) -> Result<Tensor<D>> {
+        let sum = self.0.all_reduce(tensor.clone(), Sum)?;
+        self.record(&tensor, sum, |comm, gradient| comm.all_reduce(gradient, Sum))
+    }
+
+    /// Marks a tensor of which every rank has the same copy. It passes unchanged, and its gradient
+    /// gets what all ranks contribute.
+    pub fn replicated<const D: usize>(self, tensor: Tensor<D>) -> Result<Tensor<D>> {
+        self.0.synchronize(Signature::new(Collective::Backward))?;
+        self.record(&tensor, tensor.clone().detach(), |comm, gradient| {
+            comm.all_reduce(gradient, Sum)
+        })
+    }
+
+    /// As [`Communicator::all_gather`].
+    pub fn all_gather<const D: usize>(self, tensor: Tensor<D>, dim: usize) -> Result<Tensor<D>> {
+        let (whole, lengths) = self.0.all_gather_with_lengths(tensor.clone(), dim)?;
+        self.record(&tensor, whole, move |comm, gradient| {
+            comm.reduce_scatter_by(gradient, Sum, dim, Some(lengths))
+        })
+    }
+
+    /// As [`Communicator::reduce_scatter`] with a sum.
+    pub fn reduce_scatter<const D: usize>(
+        self,
+        tensor: Tensor<D>,
+        dim: usize,
+    ) -> Result<Tensor<D>> {
+        let part = self.0.reduce_scatter(tensor.clone(), Sum, dim)?;
+        self.record(&tensor, part, move |comm, gradient| comm.all_gather(gradient, dim))
+    }
+
+    /// As [`Communicator::all_to_all`].
+    pub fn all_to_all<const D: usize>(
+        self,
+        tensor: Tensor<D>,
+        split_dim: usize,
+        join_dim: usize,
+    ) -> Result<Tensor<D>> {
+        let (joined, lengths) = self.0.all_to_all_by(tensor.clone(), split_dim, join_dim, None)?;
+        self.record(&tensor, joined, move |comm, gradient| {
+            Ok(comm.all_to_all_by(gradient, join_dim, split_dim, Some(lengths))?.0)
+        })
+    }
+
+    fn record<const D: usize>(
+        self,
+        input: &Tensor<D>,
+        output: Tensor<D>,
+        backward: impl FnOnce(&Communicator, Tensor<D>) -> Result<Tensor<D>> + Send + 'static,
+    ) -> Result<Tensor<D>> {
+        if !input.is_tracked() {
+            return Ok(output);
+        }
+        // Two calls of one shape must not be taken for each other where ranks' graphs differ.
+        let (comm, turn) = (
+            self.0.clone(),
+            Signature::new(Collective::Backward).with_parts([self.0.calls() as usize]),
+        );
+        let rule = move |gradient| {
+            let outcome = comm.synchronize(turn).and_then(|()| backward(&comm, gradient));
+            Some(outcome.unwrap_or_else(|error| panic!("the backward pass failed: {error}")))
+        };
+        graph::attach(input, &input.clone().detach(), output.without_autodiff(), rule).ok_or_else(
+            || self.0.invalid("its tensor's backend needs the burn-ccl feature of the same name"),
+        )
+    }
+}

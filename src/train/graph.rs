@@ -1,0 +1,101 @@
+//! Nodes of our own in Burn's autodiff graph.
+
+use std::fmt;
+
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, Ops};
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Autodiff, Backend, BackendTensor, DispatchTensor, DispatchTensorKind as Kind};
+use burn::tensor::Tensor;
+
+/// Turns a node's gradient into its input's, or keeps it.
+type Rule = Box<dyn FnOnce(DispatchTensor) -> Option<DispatchTensor> + Send>;
+
+/// Makes `output`, which is outside the graph, a function of `input`. The node lies deeper than
+/// `anchor`, and the backward pass runs deep nodes first.
+///
+/// `None` if `input` is not in the graph of a backend that this build knows.
+pub fn attach<const D: usize, const A: usize>(
+    input: &Tensor<D>,
+    anchor: &Tensor<A>,
+    output: Tensor<D>,
+    rule: impl FnOnce(Tensor<D>) -> Option<Tensor<D>> + Send + 'static,
+) -> Option<Tensor<D>> {
+    let rule: Rule =
+        Box::new(|gradient| rule(Tensor::from_dispatch(gradient)).map(Tensor::into_dispatch));
+    let (input, anchor) = (input.clone().into_dispatch(), anchor.clone().into_dispatch());
+    let (Kind::Autodiff(from), Kind::Autodiff(below)) = (input.kind, anchor.kind) else {
+        return None;
+    };
+
+    macro_rules! on {
+        ($backend:ident) => {
+            |from, below, output| match (from, below, output) {
+                (
+                    Kind::$backend(BackendTensor::Autodiff(from)),
+                    Kind::$backend(BackendTensor::Autodiff(below)),
+                    Kind::$backend(BackendTensor::Float(output)),
+                ) => {
+                    let wrap = |it| Kind::$backend(BackendTensor::Float(it));
+                    let unwrap = |kind| match kind {
+                        Kind::$backend(BackendTensor::Float(it)) => it,
+                        _ => unreachable!("a gradient stays on its backend"),
+                    };
+                    let node = Node::<burn::backend::$backend> { rule, wrap, unwrap };
+                    Some(Kind::$backend(BackendTensor::Autodiff(node.add(from, below, output))))
+                }
+                _ => None,
+            }
+        };
+    }
+    let output = output.into_dispatch().kind;
+    let kind = match *from {
+        #[cfg(feature = "gpu")]
+        Kind::Cube(_) => on!(Cube)(*from, *below, output),
+        _ => on!(Flex)(*from, *below, output),
+    };
+    Some(Tensor::from_dispatch(DispatchTensor {
+        kind: Kind::Autodiff(Box::new(kind?)),
+        autodiff: input.autodiff,
+    }))
+}
+
+struct Node<B: Backend> {
+    rule: Rule,
+    wrap: fn(FloatTensor<B>) -> Kind,
+    unwrap: fn(Kind) -> FloatTensor<B>,
+}
+
+impl<B: Backend> Node<B> {
+    fn add(
+        self,
+        input: FloatTensor<Autodiff<B>>,
+        anchor: FloatTensor<Autodiff<B>>,
+        output: FloatTensor<B>,
+    ) -> FloatTensor<Autodiff<B>> {
+        // Whatever the checkpointing strategy, the output is kept and never computed again.
+        self.prepare::<NoCheckpointing>([input.node(), anchor.node()])
+            .compute_bound()
+            .stateless(output)
+    }
+}
+
+impl<B: Backend> Backward<B, 2> for Node<B> {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), 2>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        let kind = (self.wrap)(gradients.consume::<B>(&ops.node));
+        let gradient = (self.rule)(DispatchTensor { kind, autodiff: Default::default() });
+        if let Some((input, gradient)) = ops.parents[0].as_ref().zip(gradient) {
+            gradients.register::<B>(input.id, (self.unwrap)(gradient.kind));
+        }
+    }
+}
+
+impl<B: Backend> fmt::Debug for Node<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("burn-ccl")
+    }
+}

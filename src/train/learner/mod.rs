@@ -1,0 +1,43 @@
+//! Data-parallel training in burn-train's `Learner`.
+
+mod metrics;
+mod silence;
+mod strategy;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::train::logger::{FileMetricLogger, InMemoryMetricLogger};
+use burn::train::{LearnerModel, SupervisedTraining, TrainingStrategy};
+
+use self::metrics::GroupMetrics;
+use crate::communicator::Communicator;
+
+/// Adds [`data_parallel`](Self::data_parallel) to [`SupervisedTraining`].
+pub trait Distribute {
+    /// Makes this one rank of a data-parallel run. Call it last before `launch`, in place of
+    /// `with_training_strategy`, with the directory that the training was made with.
+    ///
+    /// Every rank passes loaders over the whole data, and takes its own part of them. Each epoch's
+    /// metrics are the mean over all ranks' samples. Only rank 0 draws, logs and saves. To resume,
+    /// with any number of ranks, each must be able to read the checkpoint.
+    ///
+    /// A failure of the group ends the run, and is in the result's `error`.
+    fn data_parallel(self, comm: &Communicator, directory: impl AsRef<Path>) -> Self;
+}
+
+impl<M: LearnerModel> Distribute for SupervisedTraining<M> {
+    fn data_parallel(self, comm: &Communicator, directory: impl AsRef<Path>) -> Self {
+        let (training, metrics) = match comm.rank() {
+            0 => (self, GroupMetrics::new(FileMetricLogger::new(directory))),
+            _ => (
+                self.renderer(Box::new(silence::Silence)).with_application_logger(None),
+                GroupMetrics::new(InMemoryMetricLogger::new()),
+            ),
+        };
+        let strategy = strategy::Strategy { comm: comm.clone(), metrics: metrics.clone() };
+        training
+            .with_metric_logger(metrics)
+            .with_training_strategy(TrainingStrategy::Custom(Arc::new(strategy)))
+    }
+}

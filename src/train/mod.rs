@@ -1,0 +1,28 @@
+//! Training on several ranks.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Average gradients in a loop of your own | [`DataParallel`] |
+//! | Do the same in burn-train's `Learner` | `Distribute`, with the feature `train` |
+//! | Give each rank its part of the data | [`Sharding`] |
+//! | Keep one share of the optimizer's state on each rank | [`ShardedOptimizer`] |
+//! | Split one layer over the ranks | [`Differentiable`] |
+
+mod buckets;
+mod differentiable;
+mod graph;
+#[cfg(feature = "train")]
+mod learner;
+mod optimizer;
+mod parallel;
+mod parameters;
+mod replica;
+mod round;
+mod sharding;
+
+pub use self::differentiable::Differentiable;
+#[cfg(feature = "train")]
+pub use self::learner::Distribute;
+pub use self::optimizer::{Elementwise, ShardedOptimizer};
+pub use self::parallel::DataParallel;
+pub use self::sharding::Sharding;

@@ -1,0 +1,142 @@
+//! A module's float parameters and their gradients, as flat tensors outside the autodiff graph.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Device, Shape, Tensor};
+
+use crate::tensor::track;
+
+/// One place in a module. Tied parameters are several places with one id.
+#[derive(Clone, PartialEq)]
+pub struct Parameter {
+    pub id: ParamId,
+    pub shape: Shape,
+    pub dtype: DType,
+    pub device: Device,
+    pub is_trainable: bool,
+}
+
+impl Parameter {
+    fn of<const D: usize>(id: ParamId, tensor: &Tensor<D>) -> Self {
+        let (shape, dtype, device) =
+            (tensor.shape(), tensor.dtype(), tensor.device().without_autodiff());
+        Self { id, shape, dtype, device, is_trainable: tensor.is_require_grad() }
+    }
+
+    pub fn length(&self) -> usize {
+        self.shape.num_elements()
+    }
+}
+
+pub fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    let length = tensor.shape().num_elements();
+    tensor.without_autodiff().reshape(Shape::from([length]))
+}
+
+/// In the order of [`Module::visit`], which is the same in every process where ids are not.
+pub fn list(model: &impl Module) -> Vec<Parameter> {
+    struct List(Vec<Parameter>);
+
+    impl ModuleVisitor for List {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(Parameter::of(param.id, param));
+        }
+    }
+
+    let mut list = List(Vec::new());
+    model.visit(&mut list);
+    list.0
+}
+
+/// Passes each gradient to `take`, with its parameter's first position.
+pub fn drain(model: &impl Module, gradients: GradientsParams, take: impl FnMut(usize, Tensor<1>)) {
+    struct Drain<F>(usize, GradientsParams, F);
+
+    impl<F: FnMut(usize, Tensor<1>)> ModuleVisitor for Drain<F> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if let Some(gradient) = self.1.remove::<D>(param.id) {
+                self.2(self.0, flatten(gradient));
+            }
+            self.0 += 1;
+        }
+    }
+
+    if !gradients.is_empty() {
+        model.visit(&mut Drain(0, gradients, take));
+    }
+}
+
+/// The opposite of [`drain`].
+pub fn gather(
+    model: &impl Module,
+    give: impl FnMut(usize) -> Option<Tensor<1>>,
+) -> GradientsParams {
+    struct Gather<F>(usize, GradientsParams, F);
+
+    impl<F: FnMut(usize) -> Option<Tensor<1>>> ModuleVisitor for Gather<F> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if let Some(gradient) = self.2(self.0) {
+                self.1.register::<D>(param.id, gradient.reshape(param.shape()));
+            }
+            self.0 += 1;
+        }
+    }
+
+    let mut gather = Gather(0, GradientsParams::new(), give);
+    model.visit(&mut gather);
+    gather.1
+}
+
+/// The values at the positions that `wanted` picks.
+pub fn values(model: &impl Module, wanted: impl Fn(usize) -> bool) -> Vec<Option<Tensor<1>>> {
+    struct Values<F>(Vec<Option<Tensor<1>>>, F);
+
+    impl<F: Fn(usize) -> bool> ModuleVisitor for Values<F> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(self.1(self.0.len()).then(|| flatten(param.base())));
+        }
+    }
+
+    let mut values = Values(Vec::new(), wanted);
+    model.visit(&mut values);
+    values.0
+}
+
+/// New values for a parameter, and optionally a new id. Values of another length get a shape that
+/// has it in front.
+pub struct Replacement(pub Tensor<1>, pub Option<ParamId>);
+
+/// Puts in the values that `give` returns for a position. Each becomes a new leaf of the graph.
+pub fn replace<M: Module>(model: M, give: impl FnMut(usize) -> Option<Replacement>) -> M {
+    struct Replace<F>(usize, F);
+
+    impl<F: FnMut(usize) -> Option<Replacement>> ModuleMapper for Replace<F> {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            self.0 += 1;
+            let Some(Replacement(values, new_id)) = self.1(self.0 - 1) else { return param };
+            let (id, old, mapper) = param.consume();
+            let shape =
+                match values.dims() {
+                    [length] if length == old.shape().num_elements() => old.shape(),
+                    [length] => Shape::from(std::array::from_fn::<_, D, _>(|dim| {
+                        if dim == 0 { length } else { 1 }
+                    })),
+                };
+            Param::from_mapped_value(
+                new_id.unwrap_or(id),
+                leaf_like(values.reshape(shape), old),
+                mapper,
+            )
+        }
+    }
+
+    model.map(&mut Replace(0, give))
+}
+
+/// `values` as a leaf that autodiff treats as it does `old`.
+pub fn leaf_like<const D: usize>(values: Tensor<D>, old: Tensor<D>) -> Tensor<D> {
+    let is_trainable = old.is_require_grad();
+    let values = values.without_autodiff().into_dispatch();
+    Tensor::<D>::from_dispatch(track(values.kind, old.into_dispatch().autodiff))
+        .set_require_grad(is_trainable)
+}
