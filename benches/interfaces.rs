@@ -1,13 +1,13 @@
 //! Times the all-reduce interfaces that `burn-ccl perf` does not, by its method, and prints a JSON
 //! line for each size.
 //!
-//! `interfaces peer|fused-tensors|fused-slices THREADS BYTES...`. The fused calls cut the size into
-//! pieces of 4 KiB. Under a launcher, each process has THREADS ranks.
+//! `interfaces peer|handle|bf16-wire|fused-tensors|fused-slices THREADS BYTES...`. The fused calls
+//! cut the size into pieces of 4 KiB. Under a launcher, each process has THREADS ranks.
 
 use std::time::Instant;
 
 use burn::backend::{Flex, ops::FloatTensorOps};
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_ccl::{CollectiveConfig, CollectiveError, Communicator, PeerId, ReduceOperation};
 
 type Result<T> = std::result::Result<T, CollectiveError>;
@@ -47,7 +47,9 @@ fn rank(
     sizes: &[usize],
 ) -> Result<()> {
     let id = PeerId::from(comm.rank());
-    burn_ccl::register::<Flex>(id, Default::default(), config)?;
+    if interface == "peer" {
+        burn_ccl::register::<Flex>(id, Default::default(), config)?;
+    }
     for &bytes in sizes {
         let (count, pieces) = (bytes / 4, 0..bytes / 4 / PIECE);
         match interface {
@@ -57,6 +59,14 @@ fn rank(
                     &Default::default(),
                 );
                 time(&comm, bytes, tensor, |tensor| burn_ccl::all_reduce::<Flex>(id, tensor, SUM))?;
+            }
+            "handle" => time(&comm, bytes, vec![1f32; count], |mut values| {
+                comm.start(move |comm| comm.all_reduce(&mut values, SUM).map(|()| values)).wait()
+            })?,
+            "bf16-wire" => {
+                time(&comm, bytes, Tensor::<1>::ones([count], &Device::flex()), |tensor| {
+                    Ok(comm.all_reduce(tensor.cast(DType::BF16), SUM)?.cast(DType::F32))
+                })?
             }
             "fused-tensors" => {
                 let tensors = pieces.map(|_| Tensor::<1>::ones([PIECE], &Device::flex())).collect();
@@ -70,7 +80,7 @@ fn rank(
             _ => panic!("unknown interface: {interface}"),
         }
     }
-    burn_ccl::finish_collective::<Flex>(id)
+    if interface == "peer" { burn_ccl::finish_collective::<Flex>(id) } else { Ok(()) }
 }
 
 fn main() -> Result<()> {

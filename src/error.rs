@@ -102,7 +102,7 @@ pub enum CollectiveError {
     /// A rank is alive, but did not make its call in time.
     #[error(
         "timed out after {seconds} s waiting for rank {rank} in {call}; raise BURN_CCL_TIMEOUT \
-         if that rank is only busy"
+         if that rank is only busy{others}"
     )]
     Timeout {
         /// The rank that the others are waiting for.
@@ -111,7 +111,31 @@ pub enum CollectiveError {
         call: String,
         /// How long they waited.
         seconds: f64,
+        /// Which ranks wait in which call, a line each.
+        others: String,
     },
+
+    /// The orchestrator, which runs apart from the ranks, can no longer be reached.
+    #[error("the orchestrator is lost: {0}")]
+    OrchestratorLost(String),
+
+    /// The other ranks have formed a new group without this one.
+    #[error("the others have gone on without this rank; a new process can join them")]
+    Excluded,
+
+    /// Too many ranks may be alive beyond a broken network for the rest to go on.
+    #[error(
+        "cannot go on: no answer from the processes of {}, and the rest are no majority",
+        list(silent)
+    )]
+    NoQuorum {
+        /// The first rank of each process that does not answer.
+        silent: Vec<usize>,
+    },
+
+    /// A plan or a tuning table cannot be used.
+    #[error("{0}")]
+    Plan(String),
 
     /// A call of the peer interface named a peer that is not registered.
     #[error("peer {0} is not registered: call `register` first")]
@@ -123,6 +147,18 @@ pub enum CollectiveError {
 }
 
 impl CollectiveError {
+    /// Whether the cause is a process that has gone or stalled, and not a mistake, so that the rest
+    /// can [`shrink`](crate::Communicator::shrink) and go on.
+    pub fn is_survivable(&self) -> bool {
+        matches!(
+            self,
+            Self::Lost { .. }
+                | Self::Timeout { .. }
+                | Self::Finished { .. }
+                | Self::OrchestratorLost(_)
+        )
+    }
+
     pub(crate) fn system(action: impl Into<String>, cause: impl ToString) -> Self {
         Self::System { action: action.into(), cause: cause.to_string() }
     }

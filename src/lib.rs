@@ -36,9 +36,10 @@
 //! | `executor` | Runs one rank's plan over links and kernels; holds the one wait loop |
 //! | `global` | Between processes: orchestrator, handshake, TCP link |
 //! | `local` | Within a host: one link, over the heap or a shared mapping |
+//! | `trace` | Totals, trace files and `tracing` events |
 //! | `health` | Faults, departures and each rank's last calls |
 //! | `kernels` | The N-to-M reduce, in vector code and in CubeCL |
-//! | `strategies` | Plans, their generators, the selector and the verifier |
+//! | `strategies` | Plans, their generators, the selector, the verifier and plan files |
 //! | `link`, `signature`, `element`, `rank`, `error` | The words that the others share |
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
@@ -60,11 +61,14 @@ mod registry;
 mod signature;
 mod strategies;
 mod tensor;
+mod trace;
 pub mod train;
 #[cfg(feature = "cuda")]
 mod vendor;
 
-pub use communicator::{Buffer, Communicator, Counts, Handle, SharedSlice, Slices};
+pub use communicator::{
+    Buffer, Communicator, Counts, Handle, SharedSlice, Slices, serve_aggregation,
+};
 pub use config::{CollectiveConfig, LinkChoice, VendorChoice};
 pub use element::{Element, ReduceOperation};
 pub use error::CollectiveError;
@@ -73,4 +77,15 @@ pub use rank::MAX_RANKS;
 pub use registry::{
     PeerId, all_reduce, broadcast, finish_collective, reduce, register, reset_collective,
 };
-pub use strategies::{AllReduceStrategy, BlockStrategy, BroadcastStrategy, ReduceStrategy};
+pub use strategies::{
+    AllReduceStrategy, BlockStrategy, BroadcastStrategy, ExecutionPlan, ReduceStrategy,
+};
+pub use trace::Totals;
+
+/// Algorithms of your own, and measured choices among all that there are.
+pub mod plan {
+    pub use crate::communicator::Finding;
+    pub use crate::strategies::{
+        Collective, ExecutionPlan, Place, PlanBuilder, Protocol, Transfer, TuningTable,
+    };
+}

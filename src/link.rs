@@ -11,6 +11,9 @@ use crate::signature::Signature;
 /// How many messages a link holds for one peer.
 pub(crate) const DEPTH: usize = 8;
 
+/// The most connections that a pair may have for its collectives.
+pub(crate) const MOST_RAILS: usize = 16;
+
 /// The largest message in a group of `size` ranks. It shrinks as the group grows, which bounds the
 /// memory that a rank's links take.
 pub(crate) fn largest_message(size: usize) -> usize {
@@ -33,7 +36,8 @@ pub(crate) struct Envelope {
 /// Sends and receives have queues of their own, so that they can pass collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Queue {
-    Collectives,
+    /// With the number of the rail.
+    Collectives(u8),
     Messages,
 }
 
@@ -98,6 +102,11 @@ pub(crate) trait Link: Send {
         expected: &Envelope,
         landing: Option<*mut u8>,
     ) -> LinkResult<bool>;
+
+    /// What the next message says of itself, for an aggregation server, which expects nothing.
+    fn envelope(&mut self, _peer: Rank) -> LinkResult<Option<Envelope>> {
+        Ok(None)
+    }
 
     /// The payload that has arrived, readable until it is released.
     fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<*const u8>;

@@ -95,6 +95,15 @@ impl Signature {
         Self { preamble: 2, ..self }
     }
 
+    pub(crate) fn name(&self) -> &'static str {
+        Collective::NAMES.get(usize::from(self.collective)).unwrap_or(&"an unknown collective")
+    }
+
+    /// Whether the call moves the user's data, and is no barrier or preamble.
+    pub(crate) fn is_on_data(&self) -> bool {
+        self.preamble == 0 && self.data_type != 0
+    }
+
     pub(crate) fn data_type(&self) -> Option<DataType> {
         DataType::ALL.get(usize::from(self.data_type).checked_sub(1)?).copied()
     }
@@ -145,8 +154,7 @@ pub(crate) fn digest(values: impl IntoIterator<Item = u64>) -> u64 {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = Collective::NAMES.get(usize::from(self.collective));
-        f.write_str(name.unwrap_or(&"an unknown collective"))?;
+        f.write_str(self.name())?;
         if let Some(op) = self.op() {
             write!(f, "({op:?})")?;
         }

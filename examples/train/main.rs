@@ -8,23 +8,21 @@
 //! ```
 
 mod data;
+mod model;
 
-use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use burn::module::{Module, ModuleVisitor, Param};
-use burn::nn::loss::CrossEntropyLossConfig;
-use burn::nn::{Linear, LinearConfig};
 use burn::optim::AdamConfig;
-use burn::tensor::{Device, Tensor, activation::relu};
+
 use burn_ccl::train::{DataParallel, Sharding};
 use burn_ccl::{Communicator, ReduceOperation};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use self::data::{CLASSES, Data, PIXELS};
+use self::data::Data;
+use self::model::Model;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -48,34 +46,13 @@ struct Options {
     json: bool,
 }
 
-#[derive(Module, Debug)]
-struct Model {
-    hidden: Linear,
-    output: Linear,
-}
-
-impl Model {
-    fn new(device: &Device) -> Self {
-        Self {
-            hidden: LinearConfig::new(PIXELS, 256).init(device),
-            output: LinearConfig::new(256, CLASSES).init(device),
-        }
-    }
-
-    fn forward(&self, images: Tensor<2>) -> Tensor<2> {
-        self.output.forward(relu(self.hidden.forward(images)))
-    }
-}
-
 fn train(comm: Communicator, data: &Data, options: &Options) -> Result<()> {
     let device = comm.device(&options.device)?.autodiff();
     let (mut parallel, mut model) = DataParallel::new(&comm, Model::new(&device))?;
     let sharding = Sharding::new(&comm, data.train.len(), 0)?;
     let mut optimizer = AdamConfig::new().init();
-    let criterion = CrossEntropyLossConfig::new().init(&device);
     let loss = |model: &Model, indices: &[usize]| {
-        let (images, labels) = data.train.batch(indices, &device);
-        (criterion.forward(model.forward(images), labels), indices.len())
+        (model.loss(&data.train, indices, &device), indices.len())
     };
 
     let steps = (options.epochs * data.train.len().div_ceil(BATCH * comm.size())) as u64;
@@ -96,14 +73,10 @@ fn train(comm: Communicator, data: &Data, options: &Options) -> Result<()> {
     let samples_per_s = (options.epochs * data.train.len()) as f64 / start.elapsed().as_secs_f64();
 
     let share = Vec::from_iter((comm.rank()..data.test.len()).step_by(comm.size()));
-    let (images, labels) = data.test.batch(&share, &device.inner());
-    let right = model.valid().forward(images).argmax(1).flatten(0, 1).equal(labels).int().sum();
-    let accuracy =
-        comm.all_reduce(right, ReduceOperation::Sum)?.into_scalar::<f64>() / data.test.len() as f64;
-
-    let mut weights = Fingerprint::default();
-    model.visit(&mut weights);
-    let (rank, hash) = (comm.rank(), format!("{:016x}", weights.0.finish()));
+    let right =
+        comm.all_reduce(model.count_right(&data.test, &share, &device), ReduceOperation::Sum)?;
+    let accuracy = right.into_scalar::<f64>() / data.test.len() as f64;
+    let (rank, hash) = (comm.rank(), model.fingerprint());
     if options.json {
         println!(
             "{}",
@@ -116,15 +89,6 @@ fn train(comm: Communicator, data: &Data, options: &Options) -> Result<()> {
         );
     }
     Ok(())
-}
-
-#[derive(Default)]
-struct Fingerprint(DefaultHasher);
-
-impl ModuleVisitor for Fingerprint {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.0.write(param.val().into_data().as_bytes());
-    }
 }
 
 fn run(options: &Options) -> Result<()> {

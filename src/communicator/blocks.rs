@@ -94,7 +94,7 @@ impl Communicator {
         (input, output).lend(self, |view| {
             let signature = Signature::new(Collective::AllToAll).on(view.data_type, &[]);
             self.check_counts(view.data_type, send_counts, receive_counts)?;
-            self.all_to_all_view(signature, view, send_counts, receive_counts)
+            self.all_to_all_view(signature, view, send_counts, receive_counts, false)
         })
     }
 
@@ -120,13 +120,14 @@ impl Communicator {
         Err(self.abort(CollectiveError::Mismatch { ranks: [peer, self.rank()], calls }))
     }
 
-    /// The ranks must know that their counts agree.
+    /// The ranks must know that their counts agree, and whether all of them are equal.
     pub(crate) fn all_to_all_view(
         &self,
         signature: Signature,
         view: View,
         sent: &[usize],
         received: &[usize],
+        is_even: bool,
     ) -> Result<()> {
         let (sent, received) =
             (self.offsets(sent, view.data_type)?, self.offsets(received, view.data_type)?);
@@ -137,10 +138,10 @@ impl Communicator {
             received[self.size()],
             view.data_type,
         )?;
-        let cut = Cut::Blocks {
-            input: Blocks::Uneven(&sent),
-            output: Blocks::Uneven(&received),
-            total: 0,
+        let (input, output) = (Blocks::Uneven(&sent), Blocks::Uneven(&received));
+        let cut = match is_even {
+            true => Cut::Blocks { input, output, total: sent[self.size()] },
+            false => Cut::Ragged { input, output, total: 0 },
         };
         view.run(self, signature, Pattern::AllToAll, cut)
     }
@@ -169,12 +170,13 @@ impl Communicator {
         let (whole, own) = if gathers { (output, input) } else { (input, output) };
 
         let offsets;
+        let is_even = !matches!(counts, Counts::PerRank(counts) if counts.iter().any(|&count| count != counts[0]));
         let blocks = match counts {
             Counts::Even if has_whole => Blocks::Even(self.even_block(whole.1, data_type)?),
             Counts::Even => Blocks::Even(own.1),
             Counts::PerRank(counts) => {
                 offsets = self.offsets(counts, data_type)?;
-                if counts.iter().any(|&count| count != counts[0]) {
+                if !is_even {
                     signature = signature.with_parts(counts.iter().copied());
                 }
                 Blocks::Uneven(&offsets)
@@ -192,7 +194,12 @@ impl Communicator {
         }
 
         let (input, output) = if gathers { (own_side, whole_side) } else { (whole_side, own_side) };
-        let (signature, cut) = (view.sign(signature, total), Cut::Blocks { input, output, total });
+        let cut = if is_even {
+            Cut::Blocks { input, output, total }
+        } else {
+            Cut::Ragged { input, output, total }
+        };
+        let signature = view.sign(signature, total);
         view.run(self, signature, pattern, cut)
     }
 

@@ -3,6 +3,10 @@
 use super::Communicator;
 
 impl Communicator {
+    pub(crate) fn is_bound_to_plan(&self) -> bool {
+        self.0.group.settings.catalog.bound().is_some()
+    }
+
     pub(crate) fn is_gpu_aware(&self) -> bool {
         self.0.group.is_gpu_aware
     }

@@ -3,16 +3,20 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::group::{Group, Network};
+use super::group::{Group, Lineage, Network};
 use super::{Communicator, Member, lifeline};
-use crate::config::{Launch, LinkChoice, Settings};
+use crate::config::{CollectiveConfig, Launch, LinkChoice, Settings};
 use crate::error::{CollectiveError, Result};
-use crate::global::{self, Application, Candidate, Patience, ProcessId, Site, Switchboard};
+use crate::global::{
+    self, Application, Candidate, GroupId, Patience, ProcessId, Role, Secret, Site, Switchboard,
+    random_id,
+};
 use crate::health::Health;
-use crate::link::largest_message;
+use crate::link::{MOST_RAILS, largest_message};
 use crate::local::{MemoryFile, Neighbourhood, Segment, usable_cores};
 use crate::rank::Rank;
-use crate::strategies::{Place, Topology};
+use crate::strategies::{Seat, Topology, TuningTable};
+use crate::trace::Meter;
 
 /// The ranks that this process brings, as peer ids in rising order.
 pub(crate) enum Seats {
@@ -23,33 +27,76 @@ pub(crate) enum Seats {
 }
 
 /// What meeting the others settles.
-struct Outcome {
-    ranks: Vec<Rank>,
-    places: Vec<Place>,
+pub struct Outcome {
+    pub ranks: Vec<Rank>,
+    pub topology: Topology,
     ids: Vec<u64>,
-    health: Arc<Health>,
+    pub health: Arc<Health>,
     host: Option<Segment>,
-    network: Option<Network>,
+    pub network: Option<Network>,
     is_gpu_aware: bool,
+    /// The group's id and generation, and the tuning table of its first process.
+    agreed: Option<(GroupId, u64, TuningTable)>,
+    clock_offset: i64,
 }
 
 impl Communicator {
-    /// `interruption` ends the wait for other processes, with the error that it returns.
-    pub(crate) fn form(
-        settings: Settings,
-        launch: Option<Launch>,
+    /// Forms a job's first group. `interruption` ends the wait for other processes, with the error
+    /// that it returns.
+    pub(crate) fn found(
+        config: &CollectiveConfig,
+        role: Role,
         seats: Seats,
         interruption: &dyn Fn() -> Option<CollectiveError>,
     ) -> Result<Vec<Self>> {
-        let Outcome { ranks, places, ids, health, host, network, is_gpu_aware } = match launch {
-            Some(launch) => {
-                meet(&settings, launch, seats, &Patience::new(settings.join_timeout, interruption))?
-            }
+        let settings = config.settings()?;
+        let patience = Patience::new(settings.join_timeout, interruption);
+        Self::form(settings, config.launch(role)?, seats, &patience, Lineage::default())
+    }
+
+    pub(super) fn form(
+        mut settings: Settings,
+        launch: Option<Launch>,
+        seats: Seats,
+        patience: &Patience,
+        mut lineage: Lineage,
+    ) -> Result<Vec<Self>> {
+        let Outcome {
+            ranks,
+            topology,
+            ids,
+            health,
+            host,
+            network,
+            is_gpu_aware,
+            agreed,
+            clock_offset,
+        } = match launch {
+            Some(launch) => meet(&settings, launch, seats, patience)?,
             None => alone(seats),
         };
-        let threads = Segment::private(ranks.clone(), largest_message(places.len()))
-            .map_err(|error| CollectiveError::system("map memory for the threads' link", error))?;
-        let topology = Topology::new(places);
+        lineage.id = random_id()?;
+        if let Some(agreed) = agreed {
+            (lineage.id, lineage.generation, Arc::make_mut(&mut settings.catalog).tuning) = agreed;
+        }
+        let meters = Meter::for_ranks(
+            &ranks,
+            settings.trace.as_deref(),
+            lineage.id,
+            lineage.generation,
+            clock_offset,
+        )?;
+        tracing::info!(
+            ranks = topology.size(),
+            hosts = topology.hosts().len(),
+            generation = lineage.generation,
+            "a group has formed"
+        );
+        let threads =
+            Segment::private(ranks.clone(), largest_message(topology.size()), topology.rails())
+                .map_err(|error| {
+                    CollectiveError::system("map memory for the threads' link", error)
+                })?;
         // A look is a load in memory, but a system call on a socket: either way some 10 us.
         let spins = match topology.hosts().len() {
             _ if topology.place(ranks[0]).crowded => 0,
@@ -67,68 +114,105 @@ impl Communicator {
             network,
             is_gpu_aware,
             handover: Default::default(),
+            survivors: Default::default(),
+            lineage,
         });
         lifeline::watch_over(&group);
-        let member = |(thread, rank)| Self(Arc::new(Member::new(group.clone(), thread, rank)));
-        Ok(ranks.into_iter().enumerate().map(member).collect())
+        let member = |(thread, (rank, meter))| {
+            Self(Arc::new(Member::new(group.clone(), thread, rank, meter)))
+        };
+        Ok(ranks.into_iter().zip(meters).enumerate().map(member).collect())
     }
 }
 
 fn alone((Seats::Counted(ids) | Seats::Numbered(ids)): Seats) -> Outcome {
     let ranks: Vec<_> = Rank::all(ids.len()).collect();
     let place =
-        Place { machine: 0, host: 0, process: 0, crowded: ids.len() > count(&usable_cores()) };
+        Seat { machine: 0, host: 0, process: 0, crowded: ids.len() > count(&usable_cores()) };
     let health = Arc::new(Health::new(&ranks));
+    let topology = Topology::new(vec![place; ids.len()]);
     Outcome {
-        places: vec![place; ids.len()],
+        topology,
         ranks,
         ids,
         health,
         host: None,
         network: None,
         is_gpu_aware: true,
+        agreed: None,
+        clock_offset: 0,
     }
 }
 
-fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) -> Result<Outcome> {
-    let Launch { node, nodes, rendezvous } = launch;
+pub fn meet(
+    settings: &Settings,
+    launch: Launch,
+    seats: Seats,
+    patience: &Patience,
+) -> Result<Outcome> {
+    let Launch { node, nodes, slot, role, rendezvous, venue } = launch;
     let ids_are_ranks = matches!(seats, Seats::Numbered(_));
     let (Seats::Counted(ids) | Seats::Numbered(ids)) = seats;
-    let file = (settings.link == LinkChoice::Auto).then(MemoryFile::create).and_then(Result::ok);
+    let shares_memory = settings.link == LinkChoice::Auto && role != Role::Server;
+    let file = shares_memory.then(MemoryFile::create).and_then(Result::ok);
     let (process, job) = (ProcessId::own()?, rendezvous.job().to_owned());
-    let mut candidate = Candidate::apply(rendezvous, patience, |address| Application {
-        job: job.clone(),
-        node,
-        nodes,
-        ids: ids.clone(),
-        ids_are_ranks,
-        settings: settings.shared(),
-        site: Site {
-            process,
-            address,
-            neighbourhood: Neighbourhood::of_this_process(),
-            label: settings.host.clone(),
-            memory: file.as_ref().and_then(|file| file.handle().ok()),
-            cores: usable_cores(),
-            is_gpu_aware: cfg!(feature = "gpu"),
-        },
-    })?;
+    let venue = venue.unwrap_or_else(|| rendezvous.again(false));
+    let mut candidate =
+        Candidate::apply(rendezvous, settings.interface, patience, |address| Application {
+            job: job.clone(),
+            role,
+            slot,
+            node,
+            nodes,
+            servers: settings.servers,
+            ids: ids.clone(),
+            ids_are_ranks,
+            settings: settings.shared(),
+            tuning: settings.catalog.tuning.clone(),
+            site: Site {
+                process,
+                address,
+                neighbourhood: Neighbourhood::of_this_process(),
+                label: settings.host.clone(),
+                memory: file.as_ref().and_then(|file| file.handle().ok()),
+                cores: usable_cores(),
+                is_gpu_aware: cfg!(feature = "gpu"),
+                connections: settings.connections,
+            },
+        })?;
+    let clock_offset =
+        if settings.trace.is_some() { candidate.clock_offset(patience)? } else { 0 };
 
-    let (members, node) = (candidate.members.clone(), candidate.node);
+    let (roster, node) = (candidate.roster.clone(), candidate.node);
+    let (members, servers) =
+        roster.members.split_at(roster.members.partition_point(|it| !it.ids.is_empty()));
     let size = members.iter().map(|member| member.ranks.len()).sum();
-    let leaders = leaders(&members);
-    let host = map_host(&members, &leaders, node, size);
+    let (leaders, machines, cores) = (leaders(members), machines(members), cores_per_rank(members));
+    let wish = |(member, cores): (&global::Member, &usize)| {
+        member.site.connections.unwrap_or((cores / 2).min(4))
+    };
+    let is_one_host = leaders.iter().all(|&leader| leader == 0);
+    let rails = members
+        .iter()
+        .zip(&cores)
+        .map(wish)
+        .min()
+        .filter(|_| !is_one_host)
+        .unwrap_or(1)
+        .clamp(1, MOST_RAILS);
+    let host =
+        (node < members.len()).then(|| map_host(members, &leaders, node, size, rails)).flatten();
     let mapped = candidate.compare_mappings(host.is_some(), patience)?;
     // Where one process of a host cannot map its memory, all of them use TCP.
     let shares = |node: usize| {
         (0..members.len()).all(|other| leaders[other] != leaders[node] || mapped[other])
     };
-    let (crowded, machines) = (crowded(&members), machines(&members));
 
     let mut seats = Vec::with_capacity(size);
     for (process, member) in members.iter().enumerate() {
         let host = if shares(process) { leaders[process] } else { process };
-        let place = Place { machine: machines[process], host, process, crowded: crowded[process] };
+        let place =
+            Seat { machine: machines[process], host, process, crowded: cores[process] == 0 };
         seats.extend(
             member
                 .ranks
@@ -138,27 +222,38 @@ fn meet(settings: &Settings, launch: Launch, seats: Seats, patience: &Patience) 
         );
     }
     seats.sort_by_key(|seat| seat.0);
-    if !seats.iter().map(|seat| seat.0).eq(Rank::all(size)) {
-        return Err(CollectiveError::Conflict(
-            "the ranks are not numbered from 0 without gaps".into(),
-        ));
-    }
 
-    let ranks = members[node].ranks.clone();
+    let ranks = roster.members[node].ranks.clone();
     let health = Arc::new(Health::new(&ranks));
-    let (secret, addresses) = (candidate.secret.clone(), seats.iter().map(|seat| seat.3).collect());
+    let addresses = seats
+        .iter()
+        .map(|seat| seat.3)
+        .chain(servers.iter().map(|server| server.site.address))
+        .collect();
     let network = candidate.start(&health).and_then(|(membership, listener)| {
-        let switchboard = Switchboard::start(listener, addresses, secret, true)?;
-        Ok(Network { switchboard: Arc::new(switchboard), membership })
+        let secret = Secret::new(&roster.secret);
+        let switchboard = Switchboard::start(
+            listener,
+            addresses,
+            secret,
+            settings.encrypts,
+            settings.call_timeout,
+        )?
+        .into();
+        let nodes = members.iter().map(|member| member.ranks[0]).collect();
+        Ok(Network { switchboard, membership, nodes, slot, venue })
     });
     Ok(Outcome {
         ranks,
-        places: seats.iter().map(|seat| seat.1).collect(),
+        topology: Topology::new(seats.iter().map(|seat| seat.1).collect())
+            .with_network(rails, servers.len()),
         ids: seats.iter().map(|seat| seat.2).collect(),
         health,
         host: host.filter(|_| shares(node)),
-        is_gpu_aware: members.iter().all(|member| member.site.is_gpu_aware),
         network: Some(network.map_err(|error| CollectiveError::system("start a thread", error))?),
+        is_gpu_aware: members.iter().all(|member| member.site.is_gpu_aware),
+        agreed: Some((roster.id, roster.generation, roster.tuning)),
+        clock_offset,
     })
 }
 
@@ -190,6 +285,7 @@ fn map_host(
     leaders: &[usize],
     node: usize,
     size: usize,
+    rails: usize,
 ) -> Option<Segment> {
     let neighbours = members.iter().zip(leaders).filter(|(_, leader)| **leader == leaders[node]);
     let mut ranks = Vec::new();
@@ -200,11 +296,11 @@ fn map_host(
     ranks.sort();
     let (own, file) = (&members[node].ranks, members[leaders[node]].site.memory?);
     (ranks.len() > own.len())
-        .then(|| Segment::shared(file, ranks, own[0], largest_message(size)).ok())?
+        .then(|| Segment::shared(file, ranks, own[0], largest_message(size), rails).ok())?
 }
 
-/// For each node, whether its machine has more ranks than the cores that they may use.
-fn crowded(members: &[global::Member]) -> Vec<bool> {
+/// For each node, how many whole cores each rank of its machine has.
+fn cores_per_rank(members: &[global::Member]) -> Vec<usize> {
     let machine = |site: &Site| match &site.neighbourhood {
         Some(near) => near.machine.clone(),
         None => site.address.ip().to_string(),
@@ -216,8 +312,8 @@ fn crowded(members: &[global::Member]) -> Vec<bool> {
         cores.resize(cores.len().max(site.cores.len()), 0);
         cores.iter_mut().zip(&site.cores).for_each(|(cores, more)| *cores |= more);
     }
-    let is_crowded = |(load, cores): &(usize, Vec<u64>)| *load > count(cores);
-    members.iter().map(|member| is_crowded(&machines[&machine(&member.site)])).collect()
+    let share = |(load, cores): &(usize, Vec<u64>)| count(cores) / load;
+    members.iter().map(|member| share(&machines[&machine(&member.site)])).collect()
 }
 
 fn count(cores: &[u64]) -> usize {

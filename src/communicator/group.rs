@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::regroup::Survivors;
 use crate::config::Settings;
-use crate::global::{Membership, Switchboard};
+use crate::global::{GroupId, Membership, Rendezvous, Switchboard};
 use crate::health::Health;
 use crate::local::Segment;
 use crate::rank::Rank;
@@ -31,11 +32,37 @@ pub struct Group {
     pub is_gpu_aware: bool,
     /// Where ranks leave things for their fellow threads.
     pub handover: Mutex<HashMap<Rank, Box<dyn Any + Send>>>,
+    pub survivors: Mutex<Survivors>,
+    pub lineage: Lineage,
 }
 
 pub struct Network {
     pub switchboard: Arc<Switchboard>,
     pub membership: Membership,
+    /// The first rank of each process.
+    pub nodes: Vec<Rank>,
+    /// The number that this process was launched with.
+    pub slot: Option<usize>,
+    /// Where the job meets.
+    pub venue: Rendezvous,
+}
+
+/// A group's place in the series that a job forms as ranks fail and join.
+#[derive(Default)]
+pub struct Lineage {
+    pub id: GroupId,
+    pub generation: u64,
+    /// Earlier groups that must still answer, or a rank that missed their end would take all others
+    /// for dead. The last always must; an older one if it left out a rank that may be alive.
+    ancestors: Vec<(Arc<Switchboard>, bool)>,
+}
+
+impl Lineage {
+    pub fn successor(&self, own: Option<Arc<Switchboard>>, has_absentees: bool) -> Self {
+        let older = self.ancestors.iter().filter(|ancestor| ancestor.1).cloned();
+        let ancestors = older.chain(own.map(|own| (own, has_absentees))).collect();
+        Self { id: 0, generation: self.generation + 1, ancestors }
+    }
 }
 
 impl Group {

@@ -19,7 +19,8 @@ use crate::rank::Rank;
 
 #[derive(Clone, Copy)]
 pub enum Route {
-    Collectives,
+    /// With the number of the rail.
+    Collectives(usize),
     To(Rank),
     From(Rank),
 }
@@ -42,35 +43,42 @@ struct Backlog {
     emptied: Condvar,
 }
 
-impl Lane {
-    pub fn new(group: &Group, rank: Rank, route: Route) -> Self {
-        let size = group.topology.size();
-        let (queue, partner) = match route {
-            Route::Collectives => (Queue::Collectives, None),
-            Route::To(peer) | Route::From(peer) => (Queue::Messages, Some(peer)),
-        };
-        // From the farthest link to the nearest, so that each peer ends up with its best.
-        let mut links = Links::new(size);
-        if let Some(network) = group.network.as_ref().filter(|_| group.topology.hosts().len() > 1) {
-            let is_receiver = matches!(route, Route::From(_));
+/// An executor with this rank's links for `route`.
+pub fn executor(group: &Group, rank: Rank, route: Route) -> Executor {
+    let (queue, partner) = match route {
+        Route::Collectives(rail) => (Queue::Collectives(rail as u8), None),
+        Route::To(peer) | Route::From(peer) => (Queue::Messages, Some(peer)),
+    };
+    // From the farthest link to the nearest, so that each peer ends up with its best.
+    let mut links = Links::new(group.topology.endpoints());
+    if let Some(network) = group.network.as_ref().filter(|_| group.topology.hosts().len() > 1) {
+        let link = TcpLink::new(
+            network.switchboard.clone(),
+            rank,
+            &group.topology,
+            queue,
+            matches!(route, Route::From(_)),
+        );
+        links.add(link, Rank::all(group.topology.endpoints()));
+    }
+    for segment in group.segments() {
+        if partner.map_or(segment.ranks().len() > 1, |peer| segment.ranks().contains(&peer)) {
             links.add(
-                TcpLink::new(network.switchboard.clone(), rank, size, queue, is_receiver),
-                Rank::all(size),
+                LocalLink::new(segment.clone(), rank, queue, partner),
+                segment.ranks().iter().copied(),
             );
         }
-        for segment in group.segments() {
-            let is_useful =
-                partner.map_or(segment.ranks().len() > 1, |peer| segment.ranks().contains(&peer));
-            if is_useful {
-                links.add(
-                    LocalLink::new(segment.clone(), rank, partner),
-                    segment.ranks().iter().copied(),
-                );
-            }
+    }
+    Executor::new(rank, group.topology.clone(), group.settings.catalog.clone(), links)
+}
+
+impl Lane {
+    pub fn new(group: &Group, rank: Rank, route: Route) -> Self {
+        Self {
+            executor: Mutex::new(executor(group, rank, route)),
+            backlog: Arc::default(),
+            worker: Mutex::default(),
         }
-        let executor =
-            Executor::new(rank, group.topology.clone(), group.settings.preferences, links);
-        Self { executor: Mutex::new(executor), backlog: Arc::default(), worker: Mutex::default() }
     }
 
     /// The executor, once the calls that were started before have ended.

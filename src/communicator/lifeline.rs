@@ -45,6 +45,7 @@ pub fn watch_over(group: &Arc<Group>) {
 }
 
 extern "C" fn leave_all() {
+    crate::trace::flush_all();
     let Some(groups) = GROUPS.try_lock_for(std::time::Duration::from_millis(100)) else { return };
     let own = groups.iter().filter(|(process, _)| *process == std::process::id());
     for group in own.filter_map(|(_, group)| group.upgrade()) {

@@ -10,10 +10,11 @@ use super::lane::{Lane, Route, Turn};
 use super::{Communicator, Handle};
 use crate::element::{DataType, Element};
 use crate::error::Result;
-use crate::executor::{Buffers, Call, Cut, complete};
+use crate::executor::{Buffers, Call, Cut, Order};
 use crate::rank::Rank;
 use crate::signature::{Collective, Signature};
 use crate::strategies::Pattern;
+use crate::trace::Track;
 
 /// The sole use of the way to one peer, the way from another, or both.
 pub(crate) struct Exchange<'a> {
@@ -51,10 +52,17 @@ impl Exchange<'_> {
         let watch = self.comm.watch(None);
         let departure = || watch.health.departure(to?);
         let outcome = watch.doom().or_else(departure).map_or(Ok(()), Err).and_then(|()| {
-            let lanes = [(&mut self.outbound, &send), (&mut self.inbound, &receive)];
-            match lanes.map(|(lane, call)| Some(lane.as_mut()?.1.start(call.as_ref()?, 0, 0))) {
-                [Some(send), Some(receive)] => complete(&mut [send, receive], &watch),
-                [Some(run), None] | [None, Some(run)] => complete(&mut [run], &watch),
+            let (lanes, member) =
+                ([(&mut self.outbound, &send), (&mut self.inbound, &receive)], &self.comm.0);
+            match lanes
+                .map(|(lane, call)| Some(lane.as_mut()?.1.start(call.as_ref()?, Order::default())))
+            {
+                [Some(send), Some(receive)] => {
+                    member.complete(&mut [send, receive], &watch, Track::Messages)
+                }
+                [Some(run), None] | [None, Some(run)] => {
+                    member.complete(&mut [run], &watch, Track::Messages)
+                }
                 [None, None] => Ok(()),
             }
         });
@@ -148,7 +156,7 @@ impl Communicator {
 
     fn lane(&self, route: Route) -> &Lane {
         let index = match route {
-            Route::Collectives => return &self.0.collectives,
+            Route::Collectives(_) => return &self.0.collectives,
             Route::To(peer) => peer.index(),
             Route::From(peer) => self.size() + peer.index(),
         };

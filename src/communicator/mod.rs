@@ -4,14 +4,19 @@ mod blocks;
 mod buffer;
 #[cfg(feature = "gpu")]
 mod carriers;
+mod execution;
 mod formation;
 mod group;
 mod handle;
 mod lane;
 mod lifeline;
 mod messages;
+mod rails;
+mod regroup;
+mod server;
 mod shared;
 mod split;
+mod tuner;
 mod values;
 mod whole;
 
@@ -26,13 +31,17 @@ pub(crate) use self::formation::Seats;
 use self::group::Group;
 pub use self::handle::Handle;
 use self::lane::{Lane, Route};
+pub use self::server::serve_aggregation;
 pub use self::shared::SharedSlice;
+pub use self::tuner::Finding;
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
-use crate::executor::{Call, Watch, complete};
+use crate::executor::Watch;
+use crate::global::Role;
 use crate::health::{CallNumber, Notice, Recorder};
 use crate::rank::Rank;
 use crate::strategies::Topology;
+use crate::trace::{Meter, Totals};
 
 /// One rank of a group.
 ///
@@ -67,10 +76,13 @@ struct Member {
     /// Unique within the process.
     serial: u64,
     collectives: Lane,
+    /// Started by the first call that needs them, and used only during a turn on `collectives`.
+    rails: parking_lot::Mutex<Vec<rails::Rail>>,
     /// To each rank, then from each rank.
     messages: Vec<OnceLock<Box<Lane>>>,
     /// Set by the first call that fails. The links are then in no state for another.
     failure: OnceLock<CollectiveError>,
+    meter: Meter,
     /// What the CUDA routes keep from call to call.
     #[cfg(feature = "cuda")]
     attachment: parking_lot::Mutex<Option<Box<dyn Any + Send>>>,
@@ -78,19 +90,24 @@ struct Member {
 }
 
 impl Communicator {
-    /// Joins the group that the `BURN_CCL_*` variables describe, and waits until all have. Without
-    /// them, this process is a group of one.
+    /// Joins the group that the launcher or the `BURN_CCL_*` variables describe, and waits until all
+    /// have. It knows `burn-ccl run`, `srun`, `mpirun`, `mpiexec`, `torchrun` and Kubernetes.
+    /// Without any, this process is a group of one.
     pub fn from_env() -> Result<Self> {
         Self::with_config(&CollectiveConfig::default())
     }
 
     /// Like [`from_env`](Self::from_env), with `config` taking precedence.
     pub fn with_config(config: &CollectiveConfig) -> Result<Self> {
+        Self::connect_one(config, Role::Founder)
+    }
+
+    fn connect_one(config: &CollectiveConfig, role: Role) -> Result<Self> {
         if config.devices() > 1 {
             let reason = "several devices need a communicator each: call `Communicator::connect`";
             return Err(CollectiveError::Config(reason.into()));
         }
-        Ok(Self::connect(config)?.remove(0))
+        Ok(Self::found(config, role, Seats::Counted(vec![0]), &|| None)?.remove(0))
     }
 
     /// A group of `size` ranks within this process, in rank order.
@@ -101,9 +118,14 @@ impl Communicator {
     /// Joins a group with [one rank for each device](CollectiveConfig::with_num_devices) of this
     /// process, and returns them in rank order.
     pub fn connect(config: &CollectiveConfig) -> Result<Vec<Self>> {
-        let settings = config.settings()?;
-        let seats = Seats::Counted((0..config.devices() as u64).collect());
-        Self::form(settings, config.launch()?, seats, &|| None)
+        let devices = config.devices().min(crate::MAX_RANKS) as u64;
+        Self::found(config, Role::Founder, Seats::Counted((0..devices).collect()), &|| None)
+    }
+
+    /// Asks the job that `config` and the environment lead to which rank is in which call, and who
+    /// is being waited for. The answer is a text for people. The caller need not be a rank.
+    pub fn status(config: &CollectiveConfig) -> Result<String> {
+        config.meeting_point()?.status()
     }
 
     /// This rank's number, from 0.
@@ -120,6 +142,17 @@ impl Communicator {
     pub fn local_rank(&self) -> usize {
         let machine = |rank| self.0.group.topology.place(rank).machine;
         Rank::all(self.rank()).filter(|&rank| machine(rank) == machine(self.0.rank)).count()
+    }
+
+    /// What this rank's calls have come to so far.
+    pub fn totals(&self) -> Totals {
+        self.0.meter.totals()
+    }
+
+    /// Makes [`totals`](Self::totals) count time from now on, as it does while a trace is written.
+    /// That costs each call some 60 ns.
+    pub fn start_timing(&self) {
+        self.0.meter.start_timing();
     }
 
     /// Leaves `value` for a thread of this process, under the name of `rank`.
@@ -147,18 +180,6 @@ impl Communicator {
         &self.0.group.ids
     }
 
-    /// Runs a collective call. Every collective comes through here.
-    pub(crate) fn execute(&self, call: &Call) -> Result<()> {
-        let mut executor = self.enter(&self.0.collectives)?;
-        let (number, history) = self.0.recorder().record(call.signature);
-        let watch = self.watch(Some(number));
-        let outcome = match watch.doom() {
-            Some(error) => Err(error),
-            None => complete(&mut [executor.start(call, number, history)], &watch),
-        };
-        outcome.map_err(|error| self.0.fail(number, error))
-    }
-
     fn enter<'a>(&self, lane: &'a Lane) -> Result<lane::Turn<'a>> {
         lifeline::note_use(&self.0);
         let turn = lane.turn();
@@ -168,7 +189,14 @@ impl Communicator {
     fn watch(&self, call: Option<CallNumber>) -> Watch<'_> {
         let group = &self.0.group;
         let timeout = group.settings.call_timeout;
-        Watch { rank: self.0.rank, health: &group.health, call, timeout, spins: group.spins }
+        Watch {
+            rank: self.0.rank,
+            health: &group.health,
+            call,
+            timeout,
+            spins: group.spins,
+            is_timed: self.0.meter.is_timing(),
+        }
     }
 
     /// Fails the group over this rank's arguments. Were only this rank told, the others would take
@@ -194,12 +222,14 @@ impl Communicator {
 }
 
 impl Member {
-    fn new(group: Arc<Group>, thread: usize, rank: Rank) -> Self {
+    fn new(group: Arc<Group>, thread: usize, rank: Rank, meter: Meter) -> Self {
         Self {
             rank,
             thread,
             serial: lifeline::next_serial(),
-            collectives: Lane::new(&group, rank, Route::Collectives),
+            collectives: Lane::new(&group, rank, Route::Collectives(0)),
+            rails: Default::default(),
+            meter,
             messages: (0..2 * group.topology.size()).map(|_| OnceLock::new()).collect(),
             failure: OnceLock::new(),
             #[cfg(feature = "cuda")]
@@ -214,7 +244,11 @@ impl Member {
 
     #[cold]
     fn fail(&self, from: CallNumber, error: CollectiveError) -> CollectiveError {
-        let error = self.failure.get_or_init(|| error).clone();
+        let first = || {
+            self.meter.fail(&error);
+            error
+        };
+        let error = self.failure.get_or_init(first).clone();
         self.group.health.publish(Notice::Fault { from, error: error.clone() });
         error
     }

@@ -1,11 +1,16 @@
 //! Subgroups. Each is a group of its own, with its own links and orchestrator, so it works at the
 //! same time as its parent and outlives it.
 
+use std::sync::Arc;
+
+use super::group::Lineage;
 use super::{Communicator, Seats};
-use crate::config::Launch;
-use crate::error::Result;
+use crate::config::{Launch, Settings};
+use crate::error::{CollectiveError, Result};
+use crate::global::{Patience, Role};
 use crate::rank::Rank;
 use crate::signature::{Collective, Signature};
+use crate::strategies::ExecutionPlan;
 
 impl Communicator {
     /// Divides the group into one subgroup for each `color`. Within one, ranks are ordered by
@@ -18,6 +23,33 @@ impl Communicator {
     /// # Ok::<(), burn_ccl::CollectiveError>(())
     /// ```
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        self.split_with(color, key, self.0.group.settings.clone())
+    }
+
+    /// The same ranks in a group of their own, whose calls of the plan's collective run `plan`: on
+    /// slices and tensors, blocking or not. A size outside the plan's range is an error there.
+    /// Every rank must call this with the same plan.
+    ///
+    /// A plan that passes partial sums on gives way for half types and integer means, as
+    /// [built-in strategies](crate::AllReduceStrategy) do.
+    pub fn executor(&self, plan: &ExecutionPlan) -> Result<Self> {
+        let all = self.share(Signature::new(Collective::Split), &format!("{plan:?}"))?;
+        if let Some(rank) = all.iter().position(|other| *other != all[0]) {
+            let reason =
+                format!("the plan is {} on rank 0, but {} on rank {rank}", all[0], all[rank]);
+            return Err(self.abort(CollectiveError::Conflict(reason)));
+        } else if plan.ranks() != self.size() {
+            let (name, ranks, size) = (plan.name(), plan.ranks(), self.size());
+            return Err(CollectiveError::Plan(format!(
+                "the plan {name:?} is for {ranks} ranks, but the group has {size}"
+            )));
+        }
+        let settings = &self.0.group.settings;
+        let catalog = Arc::new(settings.catalog.bound_to(plan.clone()));
+        self.split_with(0, self.rank(), Settings { catalog, ..settings.clone() })
+    }
+
+    fn split_with(&self, color: usize, key: usize, settings: Settings) -> Result<Self> {
         let (group, signature) = (&self.0.group, Signature::new(Collective::Split));
         let wishes = self.share(signature, &(color, key))?;
         let mut ranks: Vec<_> =
@@ -46,12 +78,21 @@ impl Communicator {
             let launch = network.zip(port).map(|(network, port)| {
                 let node = processes.binary_search(&process(self.0.rank)).ok();
                 let rendezvous = network.switchboard.meeting_at(ranks[0], port);
-                Launch { node, nodes: processes.len(), rendezvous }
+                Launch {
+                    node,
+                    nodes: processes.len(),
+                    slot: network.slot,
+                    role: Role::Founder,
+                    rendezvous,
+                    venue: None,
+                }
             });
             let next_call = self.0.recorder().calls() + 1;
-            let formed = Self::form(group.settings.clone(), launch, Seats::Numbered(ids), &|| {
-                group.health.doom(next_call)
-            });
+            let interruption = || group.health.doom(next_call);
+            let patience = Patience::new(settings.join_timeout, &interruption);
+            let settings = Settings { servers: 0, ..settings };
+            let formed =
+                Self::form(settings, launch, Seats::Numbered(ids), &patience, Lineage::default());
             let formed = formed.map_err(|error| self.abort(error))?;
             fellows.into_iter().zip(formed).for_each(|(rank, comm)| self.hand_over(rank, comm));
         }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::buffer::Buffer;
 use super::messages::Exchange;
 use super::{Communicator, Counts};
-use crate::error::Result;
+use crate::error::{CollectiveError, Result};
 use crate::signature::{Collective, Signature};
 use crate::strategies::Pattern;
 
@@ -47,6 +47,16 @@ impl Communicator {
     /// Gives every rank all ranks' values, in rank order.
     pub fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         self.share(Signature::new(Collective::AllGather), value)
+    }
+
+    /// Gives every rank the bytes of `root`, however many they are.
+    pub(crate) fn broadcast_bytes(&self, own: Option<&[u8]>, root: usize) -> Result<Vec<u8>> {
+        let length = self.broadcast_value(own.map(<[u8]>::len).as_ref(), root)?;
+        let no_memory = |()| {
+            self.abort(CollectiveError::system(format!("allocate {length} bytes"), "out of memory"))
+        };
+        let mut bytes = bytemuck::try_zeroed_vec(length).map_err(no_memory)?;
+        self.broadcast((own.unwrap_or_default(), &mut bytes[..]), root).map(|()| bytes)
     }
 
     /// Broadcasts a value as part of the call that `signature` names.

@@ -1,14 +1,18 @@
 //! What users can set, and how that combines with the environment.
 
 mod environment;
+mod files;
+mod launchers;
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 pub(crate) use self::environment::{Launch, Settings};
 use crate::global::Secret;
 use crate::strategies::{
-    AllReduceStrategy, BlockStrategy, BroadcastStrategy, Preferences, ReduceStrategy,
+    AllReduceStrategy, BlockStrategy, BroadcastStrategy, ExecutionPlan, Preferences,
+    ReduceStrategy, TuningTable,
 };
 
 /// How processes reach each other.
@@ -85,6 +89,13 @@ pub struct CollectiveConfig {
     vendor: Option<VendorChoice>,
     host: Option<String>,
     timeout: Option<Duration>,
+    encrypts: Option<bool>,
+    interface: Option<String>,
+    connections: Option<usize>,
+    servers: Option<usize>,
+    plans: Vec<ExecutionPlan>,
+    tuning: Option<TuningTable>,
+    trace: Option<PathBuf>,
     preferences: Preferences,
 }
 
@@ -149,6 +160,47 @@ impl CollectiveConfig {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// Whether data between hosts is encrypted, in place of `BURN_CCL_ENCRYPT`. It is by default.
+    /// Without, every connection still has to prove the secret when it opens.
+    pub fn with_encryption(self, encrypts: bool) -> Self {
+        Self { encrypts: Some(encrypts), ..self }
+    }
+
+    /// The name or address of the interface on which others reach this process, in place of
+    /// `BURN_CCL_INTERFACE`. By default it is the one that leads to the meeting point.
+    pub fn with_interface(self, interface: impl Into<String>) -> Self {
+        Self { interface: Some(interface.into()), ..self }
+    }
+
+    /// How many connections, each with a thread, carry a pair's large calls between hosts, in place
+    /// of `BURN_CCL_CONNECTIONS`. By default one for every two cores that a rank has, up to 4.
+    pub fn with_connections(self, connections: usize) -> Self {
+        Self { connections: Some(connections), ..self }
+    }
+
+    /// How many [aggregation servers](crate::serve_aggregation) to wait for, in place of
+    /// `BURN_CCL_SERVERS`. Any that are there already are used anyway.
+    pub fn with_servers(self, servers: usize) -> Self {
+        Self { servers: Some(servers), ..self }
+    }
+
+    /// Adds `plan` to the algorithms that `Auto` chooses among, as `BURN_CCL_PLANS` does. Every rank
+    /// must add the same ones.
+    pub fn with_plan(mut self, plan: ExecutionPlan) -> Self {
+        self.plans.push(plan);
+        self
+    }
+
+    /// The measured choices that `Auto` follows, in place of `BURN_CCL_TUNING`. Rank 0's count.
+    pub fn with_tuning(self, table: TuningTable) -> Self {
+        Self { tuning: Some(table), ..self }
+    }
+
+    /// The folder in which each rank writes a trace for Perfetto, in place of `BURN_CCL_TRACE`.
+    pub fn with_trace(self, folder: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(folder.into()), ..self }
+    }
+
     strategy_setters! {
         /// One all-reduce strategy over all ranks, whatever their hosts.
         with_all_reduce_strategy(AllReduceStrategy) => all_reduce.whole;
@@ -187,6 +239,12 @@ impl CollectiveConfig {
                 ("the link", format!("{:?}", config.link)),
                 ("the vendor", format!("{:?}", config.vendor)),
                 ("the host", format!("{:?}", config.host)),
+                ("the encryption", format!("{:?}", config.encrypts)),
+                ("the interface", format!("{:?}", config.interface)),
+                ("the number of connections", format!("{:?}", config.connections)),
+                ("the number of servers", format!("{:?}", config.servers)),
+                ("the list of plans", format!("{:?}", config.plans)),
+                ("the trace folder", format!("{:?}", config.trace)),
                 ("the timeout", format!("{:?}", config.timeout)),
             ];
             let strategies = config.preferences.named().map(|(name, it)| (name, format!("{it:?}")));
@@ -196,7 +254,7 @@ impl CollectiveConfig {
         };
         match named(self).into_iter().zip(named(other)).find(|(ours, theirs)| ours != theirs) {
             Some(((name, ours), (_, theirs))) => (name, ours, theirs),
-            None => ("the secret".into(), "one".into(), "another".into()),
+            None => ("the secret or the tuning table".into(), "one".into(), "another".into()),
         }
     }
 }

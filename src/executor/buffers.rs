@@ -1,8 +1,8 @@
 //! The caller's memory for the length of one call.
 
-use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::strategies::Operand;
 
@@ -13,9 +13,12 @@ pub(crate) struct Buffers<'a> {
     /// If not empty, these make up the one buffer of a call in place.
     pieces: &'a [Piece<'a>],
     /// The piece that was located last. The next is nearly always that or the one after.
-    last_piece: Cell<usize>,
+    last_piece: AtomicUsize,
     borrow: PhantomData<&'a mut [u8]>,
 }
+
+// SAFETY: the rails of a call take different rounds, and so touch different bytes.
+unsafe impl Sync for Buffers<'_> {}
 
 /// One of several slices that a call treats as if they lay end to end.
 pub(crate) struct Piece<'a> {
@@ -47,11 +50,11 @@ impl<'a> Piece<'a> {
 impl<'a> Buffers<'a> {
     pub fn in_place(bytes: &'a mut [u8]) -> Self {
         let output = std::ptr::from_mut(bytes);
-        Self { input: output, output, pieces: &[], last_piece: Cell::new(0), borrow: PhantomData }
+        Self { input: output, output, pieces: &[], last_piece: 0.into(), borrow: PhantomData }
     }
 
     pub fn apart(input: &'a [u8], output: &'a mut [u8]) -> Self {
-        Self { input, output, pieces: &[], last_piece: Cell::new(0), borrow: PhantomData }
+        Self { input, output, pieces: &[], last_piece: 0.into(), borrow: PhantomData }
     }
 
     /// Stands for memory that the host cannot reach. Only its lengths may be asked for.
@@ -65,6 +68,27 @@ impl<'a> Buffers<'a> {
     /// Every piece must be a whole number of elements.
     pub fn fused(pieces: &'a mut [Piece<'_>]) -> Self {
         Self { pieces, ..Self::in_place(&mut []) }
+    }
+
+    /// The same memory, for one rail. With `input`, that takes the place of the caller's.
+    pub fn share<'b>(&'b self, input: Option<&'b [u8]>) -> Buffers<'b> {
+        let input = input.map_or(self.input, std::ptr::from_ref);
+        Buffers {
+            input,
+            output: self.output,
+            pieces: self.pieces,
+            last_piece: 0.into(),
+            borrow: PhantomData,
+        }
+    }
+
+    pub fn copy_of_input(&self) -> Vec<u8> {
+        let mut copy = Vec::with_capacity(self.input_bytes());
+        for bytes in self.pieces.iter().map(|piece| piece.bytes.cast_const()).chain([self.input]) {
+            // SAFETY: the caller has lent this memory, and no run has started on it.
+            copy.extend_from_slice(unsafe { &*bytes });
+        }
+        copy
     }
 
     pub fn is_in_place(&self) -> bool {
@@ -86,17 +110,31 @@ impl<'a> Buffers<'a> {
                 .get(index)
                 .is_some_and(|piece| (piece.offset..piece.end()).contains(&offset))
         };
-        let near = [self.last_piece.get(), self.last_piece.get() + 1].into_iter().find(holds);
-        self.last_piece.set(
+        let near = [self.last_piece.load(Relaxed), self.last_piece.load(Relaxed) + 1]
+            .into_iter()
+            .find(holds);
+        self.last_piece.store(
             near.unwrap_or_else(|| self.pieces.partition_point(|piece| piece.end() <= offset)),
+            Relaxed,
         );
-        &self.pieces[self.last_piece.get()]
+        &self.pieces[self.last_piece.load(Relaxed)]
+    }
+
+    /// How far into a cache line `offset` of a buffer lies, if the buffer reaches that far.
+    #[inline]
+    pub(super) fn skew(&self, buffer: Operand, offset: usize) -> usize {
+        let length =
+            if buffer == Operand::Input { self.input_bytes() } else { self.output_bytes() };
+        if offset < length { self.locate(buffer, offset..offset + 1).0.addr() % 64 } else { 0 }
     }
 
     /// Where `range` of a buffer starts, and how much of it lies there without a gap.
     #[inline]
     pub(super) fn locate(&self, buffer: Operand, range: Range<usize>) -> (*mut u8, usize) {
-        let (bytes, start, length) = if self.pieces.is_empty() || range.is_empty() {
+        let (bytes, start, length) = if self.pieces.is_empty()
+            || range.is_empty()
+            || buffer == Operand::Input && !self.is_in_place()
+        {
             let bytes = if buffer == Operand::Input { self.input.cast_mut() } else { self.output };
             assert!(range.is_empty() || range.end <= bytes.len());
             (bytes, range.start.min(bytes.len()), range.len())

@@ -4,32 +4,47 @@ use std::ops::Range;
 
 use super::program::Program;
 use crate::link::{DEPTH, largest_message};
-use crate::strategies::{Operand, Span, Topology, WINDOW};
+use crate::strategies::{Operand, Plan, Protocol, Span, Topology, WINDOW};
 
 /// Chunks start on cache lines, and so on whole elements.
 const ALIGNMENT: usize = 64;
+
+/// A step's chunks go in this many messages at most.
+const TILES: usize = 2;
+const _: () = assert!(TILES * WINDOW <= DEPTH / 2, "links keep the other half for batching");
+const SHORTEST_STRIPE: usize = 32 << 10;
+const LARGEST_SCRATCH: usize = 16 << 20;
 
 /// How finely data is cut. The same on every rank.
 #[derive(Clone, Copy)]
 pub struct Geometry {
     /// The bytes in one message.
     tile: usize,
-    /// The most bytes that a step moves in one round.
-    step: usize,
+    /// The most bytes of one chunk in a round.
+    chunk: usize,
 }
 
 impl Geometry {
-    pub fn of(topology: &Topology) -> Self {
+    pub fn new(topology: &Topology, plan: &Plan, tile: Option<usize>, protocol: Protocol) -> Self {
         // Measured on a 2-core AMD EPYC (Zen 5, 1 MiB of L2 a core). Staged tiles must stay in L2;
         // on a network, several in flight cover the round trip.
-        let (tile, tiles) = match topology.hosts().len() {
-            1 if topology.is_one_process() => (256 << 10, 2),
-            1 => (128 << 10, 2),
-            _ => (512 << 10, 2),
+        let usual = match (topology.hosts().len(), protocol) {
+            (1, Protocol::Packets) => 192,
+            (_, Protocol::Packets) => 8 << 10,
+            (1, _) if topology.is_one_process() => 256 << 10,
+            (1, _) => 128 << 10,
+            _ => 512 << 10,
         };
-        assert!(tiles * WINDOW <= DEPTH / 2, "links keep the other half for batching");
-        let tile = largest_message(topology.size()).min(tile);
-        Self { tile, step: tile * tiles }
+        let most =
+            largest_message(topology.size()).min(LARGEST_SCRATCH / TILES / plan.scratch.max(1));
+        let least = (plan.widest * ALIGNMENT).div_ceil(TILES).next_multiple_of(ALIGNMENT);
+        let tile = (tile.unwrap_or(usual).min(most) / ALIGNMENT * ALIGNMENT).max(least);
+        Self { tile, chunk: TILES * tile / plan.widest / ALIGNMENT * ALIGNMENT }
+    }
+
+    /// The most bytes that a step moves in one round.
+    pub fn step(self) -> usize {
+        TILES * self.tile
     }
 }
 
@@ -38,8 +53,11 @@ impl Geometry {
 pub(crate) enum Cut<'a> {
     /// Input and output are this many bytes, which the chunks share evenly.
     Whole(usize),
-    /// Chunk `i` is the block of rank `i`.
+    /// Each rank has a block, all of one length, which its chunks share evenly.
     Blocks { input: Blocks<'a>, output: Blocks<'a>, total: usize },
+    /// Blocks differ in length, and chunk `i` is that of rank `i`. The total is 0 where ranks do not
+    /// know it.
+    Ragged { input: Blocks<'a>, output: Blocks<'a>, total: usize },
 }
 
 /// Where the blocks lie in one buffer, in bytes.
@@ -76,7 +94,7 @@ impl Cut<'_> {
     /// The size by which a strategy is chosen.
     pub(super) fn total(&self) -> usize {
         match *self {
-            Self::Whole(total) | Self::Blocks { total, .. } => total,
+            Self::Whole(total) | Self::Blocks { total, .. } | Self::Ragged { total, .. } => total,
         }
     }
 }
@@ -87,16 +105,17 @@ pub struct Layout<'a> {
     pub tile: usize,
     /// What a mean divides by.
     pub group_size: usize,
-    /// How far each round moves on.
+    /// How far each round moves on, and how far this rail's next one lies.
     stride: usize,
+    leap: usize,
     /// Where this round starts, and where the last one ends.
     start: usize,
     end: usize,
 }
 
 enum Scheme<'a> {
-    /// Each round takes the next part of every block.
-    Blocks { input: Blocks<'a>, output: Blocks<'a> },
+    /// Each round takes the next part of every chunk. A block has `per_block` of those.
+    Blocks { input: Blocks<'a>, output: Blocks<'a>, per_block: usize },
     /// The same, with blocks as long as the last round's end, cut off at `total`. Each core then
     /// streams through one stretch of memory.
     Shares { total: usize },
@@ -111,22 +130,36 @@ fn share(bytes: usize, chunks: usize) -> usize {
 
 impl<'a> Layout<'a> {
     #[inline]
-    pub fn new(cut: &Cut<'a>, program: &Program, geometry: Geometry, group_size: usize) -> Self {
-        let &Program { chunks, widest, .. } = program;
+    pub fn new(
+        cut: &Cut<'a>,
+        program: &Program,
+        stripe: Option<(usize, usize)>,
+        group_size: usize,
+    ) -> Self {
+        let &Program { chunks, widest, geometry: Geometry { tile, mut chunk }, .. } = program;
+        let (rail, rails) = stripe.unwrap_or((0, 1));
+        if rails > 1 {
+            // Every rail gets a round, unless its messages would be too short to pay.
+            chunk = chunk.min(share(cut.total(), chunks * rails).max(SHORTEST_STRIPE));
+        }
         let (scheme, stride, end) = match *cut {
-            Cut::Blocks { input, output, .. } => (
-                Scheme::Blocks { input, output },
-                geometry.step,
-                input.longest().max(output.longest()),
-            ),
+            Cut::Blocks { input, output, .. } | Cut::Ragged { input, output, .. } => {
+                let (per_block, longest) = (
+                    if chunks > group_size { chunks / group_size } else { 1 },
+                    input.longest().max(output.longest()),
+                );
+                (
+                    Scheme::Blocks { input, output, per_block },
+                    chunk,
+                    if per_block > 1 { share(longest, per_block) } else { longest },
+                )
+            }
             Cut::Whole(total) if widest == 1 => {
-                (Scheme::Shares { total }, geometry.step, share(total, chunks))
+                (Scheme::Shares { total }, chunk, share(total, chunks))
             }
-            Cut::Whole(total) => {
-                (Scheme::Stretches { chunks }, share(geometry.step, widest) * chunks, total)
-            }
+            Cut::Whole(total) => (Scheme::Stretches { chunks }, chunk * chunks, total),
         };
-        Self { scheme, tile: geometry.tile, group_size, stride, start: 0, end }
+        Self { scheme, tile, group_size, stride, leap: stride * rails, start: stride * rail, end }
     }
 
     pub fn is_first_round(&self) -> bool {
@@ -135,8 +168,8 @@ impl<'a> Layout<'a> {
 
     /// Moves on, unless this round was the last.
     pub fn next_round(&mut self) -> bool {
-        let more = self.end - self.start > self.stride;
-        self.start += if more { self.stride } else { 0 };
+        let more = self.start + self.leap < self.end;
+        self.start += if more { self.leap } else { 0 };
         more
     }
 
@@ -145,15 +178,22 @@ impl<'a> Layout<'a> {
     pub fn range(&self, buffer: Operand, span: Span) -> Range<usize> {
         let (base, length, limit) = match self.scheme {
             _ if span == Span::SIGNAL => return 0..0,
-            Scheme::Blocks { input, output } => {
-                let block = if buffer == Operand::Input { input } else { output }.get(span.start);
-                (block.start, self.stride, block.end)
+            Scheme::Blocks { input, output, per_block } => {
+                let side = if buffer == Operand::Input { input } else { output };
+                if per_block == 1 {
+                    let block = side.get(span.start);
+                    (block.start, self.stride, block.end)
+                } else {
+                    let block = side.get(span.start / per_block);
+                    let start = block.start + span.start % per_block * self.end;
+                    (start, self.stride, block.end.min(start + self.end))
+                }
             }
             Scheme::Shares { total } => {
                 (span.start * self.end, self.stride, total.min((span.start + 1) * self.end))
             }
             Scheme::Stretches { chunks } => {
-                let chunk = share(self.stride.min(self.end - self.start), chunks);
+                let chunk = share(self.stride.min(self.end.saturating_sub(self.start)), chunks);
                 (span.start * chunk, span.count * chunk, self.end)
             }
         };

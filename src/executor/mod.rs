@@ -1,4 +1,4 @@
-//! Runs one rank's plan over its links: the only code that moves and reduces data.
+//! Runs one rank's plan over its links: the only code that moves and reduces host data.
 
 mod buffers;
 mod crowding;
@@ -25,7 +25,10 @@ use crate::kernels::Kernel;
 use crate::link::Envelope;
 use crate::rank::Rank;
 use crate::signature::Signature;
-use crate::strategies::{Pattern, Preferences, Recipe, Request, Topology, select};
+use crate::strategies::{Catalog, Choice, Pattern, Request, Topology};
+
+/// A program that makes calls of ever new sizes has its choices made anew this often.
+const MOST_CHOICES: usize = 4096;
 
 /// One call, with its types erased.
 pub(crate) struct Call<'a> {
@@ -35,74 +38,116 @@ pub(crate) struct Call<'a> {
     pub buffers: Buffers<'a>,
 }
 
+impl Call<'_> {
+    #[inline]
+    pub fn request(&self) -> Request {
+        let (reduction, bytes) =
+            (self.signature.data_type().zip(self.signature.op()), self.cut.total());
+        Request {
+            pattern: self.pattern,
+            bytes,
+            single_step: reduction.is_some_and(|(data_type, op)| data_type.needs_single_step(op)),
+            is_even: !matches!(self.cut, Cut::Ragged { .. }),
+        }
+    }
+}
+
+/// A call's place among the others, and what this executor does of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Order {
+    pub number: u64,
+    pub history: u32,
+    /// In place of the catalog's.
+    pub choice: Option<Choice>,
+    /// This executor's rail, and how many share the call's rounds.
+    pub stripe: Option<(usize, usize)>,
+}
+
+type Question = (Request, Option<Choice>);
+
 pub(crate) struct Executor {
     rank: Rank,
     topology: Arc<Topology>,
-    preferences: Preferences,
-    geometry: Geometry,
+    catalog: Arc<Catalog>,
     links: Links,
     programs: Vec<Program>,
-    known: HashMap<Recipe, usize>,
+    known: HashMap<(Pattern, Choice), usize>,
+    chosen: HashMap<Question, usize>,
     /// The last choice made, which a loop of equal calls makes again.
-    last: Option<(Request, usize)>,
+    last: Option<(Question, usize)>,
     workspace: Workspace,
 }
 
 impl Executor {
-    pub fn new(
-        rank: Rank,
-        topology: Arc<Topology>,
-        preferences: Preferences,
-        links: Links,
-    ) -> Self {
-        Self {
-            rank,
-            geometry: Geometry::of(&topology),
-            topology,
-            preferences,
-            links,
-            programs: Vec::new(),
-            known: HashMap::new(),
-            last: None,
-            workspace: Workspace::default(),
-        }
+    pub fn new(rank: Rank, topology: Arc<Topology>, catalog: Arc<Catalog>, links: Links) -> Self {
+        let (programs, known, chosen, workspace) = Default::default();
+        Self { rank, topology, catalog, links, programs, known, chosen, last: None, workspace }
     }
 
     /// Binds `call` to a plan. Nothing moves until the run is passed to [`complete`].
     #[inline]
-    pub fn start<'a>(&'a mut self, call: &'a Call<'a>, number: u64, history: u32) -> Run<'a> {
-        let reduction = call.signature.data_type().zip(call.signature.op());
-        let request = Request {
-            pattern: call.pattern,
-            bytes: call.cut.total(),
-            single_step: reduction.is_some_and(|(data_type, op)| data_type.needs_single_step(op)),
-        };
-        let index = match self.last {
-            Some((last, index)) if last == request => index,
-            _ => self.choose(request),
-        };
-        let program = &self.programs[index];
-        let kernel = reduction.and_then(|(data_type, op)| Kernel::new(data_type, op));
+    pub fn start<'a>(&'a mut self, call: &'a Call<'a>, order: Order) -> Run<'a> {
+        let index = self.program_for(call, order);
+        let (program, signature) = (&self.programs[index], call.signature);
+        let kernel = signature
+            .data_type()
+            .zip(signature.op())
+            .and_then(|(data_type, op)| Kernel::new(data_type, op));
         Run::new(
             program,
-            Layout::new(&call.cut, program, self.geometry, self.topology.size()),
-            &call.buffers,
+            Layout::new(&call.cut, program, order.stripe, self.topology.size()),
+            call,
             kernel.unwrap_or(Kernel::COPY),
-            Envelope { call: number as u32, history, bytes: 0, signature: call.signature },
+            Envelope { call: order.number as u32, history: order.history, bytes: 0, signature },
             &mut self.links,
             &mut self.workspace,
         )
     }
 
-    fn choose(&mut self, request: Request) -> usize {
-        let recipe = select(request, &self.topology, &self.preferences);
-        let index = *self.known.entry(recipe).or_insert_with(|| {
-            let program = Program::new(recipe.plan(&self.topology, self.rank));
-            self.links.need(program.peers());
-            self.programs.push(program);
-            self.programs.len() - 1
+    pub fn works_in_place(&mut self, call: &Call, order: Order) -> bool {
+        let index = self.program_for(call, order);
+        self.programs[index].works_in_place
+    }
+
+    #[inline]
+    fn program_for(&mut self, call: &Call, order: Order) -> usize {
+        let question = (call.request(), order.choice);
+        match self.last {
+            Some((last, index)) if last == question => index,
+            _ => self.choose(question),
+        }
+    }
+
+    fn choose(&mut self, question @ (request, forced): Question) -> usize {
+        if self.chosen.len() == MOST_CHOICES {
+            self.chosen.clear();
+        }
+        let Self { rank, topology, catalog, links, programs, known, .. } = self;
+        let index = *self.chosen.entry(question).or_insert_with(|| {
+            let choice = forced.unwrap_or_else(|| catalog.select(request, topology));
+            *known.entry((request.pattern, choice)).or_insert_with(|| {
+                let (plan, loaded) = (
+                    catalog.plan(request.pattern, choice.algorithm, topology, *rank),
+                    catalog.loaded(choice.algorithm),
+                );
+                let geometry = Geometry::new(
+                    topology,
+                    &plan,
+                    choice.tile,
+                    loaded.map(|it| it.protocol()).unwrap_or_default(),
+                );
+                let name = catalog.name(choice.algorithm).into();
+                programs.push(Program::new(
+                    plan,
+                    name,
+                    geometry,
+                    loaded.is_none_or(|it| it.is_in_place()),
+                ));
+                links.need(programs[programs.len() - 1].peers());
+                programs.len() - 1
+            })
         });
-        self.last = Some((request, index));
+        self.last = Some((question, index));
         index
     }
 }

@@ -1,9 +1,16 @@
 //! A plan, with what each step may lend to its peers worked out once.
 
+use std::sync::Arc;
+
+use super::layout::Geometry;
 use crate::rank::Rank;
 use crate::strategies::{Operand, Plan, Step};
 
 pub struct Program {
+    pub name: Arc<str>,
+    pub geometry: Geometry,
+    pub works_in_place: bool,
+    pub scratch: usize,
     pub chunks: usize,
     pub widest: usize,
     pub steps: Vec<Instruction>,
@@ -17,7 +24,7 @@ pub struct Instruction {
 }
 
 impl Program {
-    pub fn new(plan: Plan) -> Self {
+    pub fn new(plan: Plan, name: Arc<str>, geometry: Geometry, works_in_place: bool) -> Self {
         // What the steps after the current one do to each chunk, besides taking a reply.
         let mut written = vec![false; plan.chunks];
         let mut touched = vec![false; plan.chunks];
@@ -45,7 +52,15 @@ impl Program {
             steps.push(Instruction { step, rests_in });
         }
         steps.reverse();
-        Self { chunks: plan.chunks, widest: plan.widest, steps }
+        Self {
+            name,
+            geometry,
+            works_in_place,
+            scratch: plan.scratch,
+            chunks: plan.chunks,
+            widest: plan.widest,
+            steps,
+        }
     }
 
     pub fn peers(&self) -> impl Iterator<Item = Rank> {

@@ -1,7 +1,10 @@
 //! One call in progress: it goes as far as it can without waiting, then says whom it needs.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
 
+use super::Call;
 use super::buffers::Buffers;
 use super::layout::Layout;
 use super::links::{Failure, Links};
@@ -19,6 +22,8 @@ pub struct Workspace {
     destinations: Vec<*mut u8>,
     /// Holds a result for which neither the caller nor a link has a place.
     staging: Vec<u8>,
+    /// The slots of a loaded plan, each as long as a step.
+    scratch: Vec<u8>,
 }
 
 // SAFETY: the pointers are written and used within one step.
@@ -38,6 +43,11 @@ pub(crate) struct Run<'a> {
     /// How many tiles have been run, for telling progress from waiting.
     pub(super) tiles: u64,
     is_finished: bool,
+    /// Of the whole call.
+    pub bytes: usize,
+    pub bytes_sent: u64,
+    /// For peers, if the call is timed.
+    pub waited: Duration,
 }
 
 /// The bytes that one tile of a step covers in the input and in the output.
@@ -57,7 +67,7 @@ impl Extent {
 /// Each peer among `operands`, with the role of its message.
 fn peers(operands: &[Operand]) -> impl Iterator<Item = (Rank, Role)> {
     operands.iter().filter_map(|operand| match *operand {
-        Input | Output => None,
+        Input | Output | Operand::Scratch(_) => None,
         Operand::Peer(peer) => Some((peer, Role::Plain)),
         Operand::Loan(peer) => Some((peer, Role::Loan)),
         Operand::Reply(peer) => Some((peer, Role::Reply)),
@@ -69,16 +79,20 @@ impl<'a> Run<'a> {
     pub(super) fn new(
         program: &'a Program,
         layout: Layout<'a>,
-        buffers: &'a Buffers<'a>,
+        call: &'a Call<'a>,
         kernel: Kernel,
         envelope: Envelope,
         links: &'a mut Links,
         workspace: &'a mut Workspace,
     ) -> Self {
+        let scratch = program.scratch * program.geometry.step();
+        if scratch > workspace.scratch.len() {
+            workspace.scratch = vec![0; scratch];
+        }
         Self {
             program,
             layout,
-            buffers,
+            buffers: &call.buffers,
             kernel,
             envelope,
             links,
@@ -87,10 +101,17 @@ impl<'a> Run<'a> {
             done: 0,
             tiles: 0,
             is_finished: false,
+            bytes: call.cut.total(),
+            bytes_sent: 0,
+            waited: Duration::ZERO,
         }
     }
 
-    pub(super) fn envelope(&self) -> &Envelope {
+    pub fn strategy(&self) -> &Arc<str> {
+        &self.program.name
+    }
+
+    pub fn envelope(&self) -> &Envelope {
         &self.envelope
     }
 
@@ -174,7 +195,7 @@ impl<'a> Run<'a> {
             });
         let envelope = self.envelope;
         let buffer = if step.sources.contains(&Input) { Input } else { Output };
-        let skew = self.buffers.locate(buffer, extent.of(buffer, 0)).0.addr() % 64;
+        let skew = self.buffers.skew(buffer, extent.of(buffer, 0).start);
         let message = |role| Outgoing { envelope: &envelope, role, resting, skew };
 
         self.workspace.sources.clear();
@@ -183,7 +204,7 @@ impl<'a> Run<'a> {
                 Some((peer, role)) => {
                     self.links.to(peer).peek(peer, role).map_err(|trouble| (peer, trouble))?
                 }
-                None => std::ptr::null(),
+                None => self.slot(source).map_or(std::ptr::null(), <*mut u8>::cast_const),
             };
             self.workspace.sources.push(payload);
         }
@@ -191,6 +212,13 @@ impl<'a> Run<'a> {
         for (peer, role) in peers(&step.destinations) {
             let place = self.links.to(peer).reserve(peer, &message(role));
             self.workspace.destinations.extend(place.map_err(|trouble| (peer, trouble))?);
+        }
+
+        if self.program.scratch > 0 {
+            for &destination in &step.destinations {
+                let slot = self.slot(destination);
+                self.workspace.destinations.extend(slot);
+            }
         }
 
         let result = self.compute(step, extent);
@@ -201,9 +229,22 @@ impl<'a> Run<'a> {
             // settles or closes its links before the caller gets its buffers back.
             let sent = unsafe { self.links.to(peer).commit(peer, &message(role), result) };
             sent.map_err(|trouble| (peer, trouble))?;
+            self.bytes_sent += extent.bytes as u64;
         }
         peers(&step.sources).for_each(|(peer, role)| self.links.to(peer).release(peer, role));
         Ok(())
+    }
+
+    /// The tile's place in the scratch space, if `operand` is there.
+    #[inline]
+    fn slot(&mut self, operand: Operand) -> Option<*mut u8> {
+        let Operand::Scratch(slot) = operand else { return None };
+        Some(
+            self.workspace
+                .scratch
+                .as_mut_ptr()
+                .wrapping_add(slot as usize * self.program.geometry.step() + self.done),
+        )
     }
 
     /// Adds the caller's buffers to the operands that the links have lent, and runs the kernel.
@@ -218,12 +259,12 @@ impl<'a> Run<'a> {
             _ => None,
         };
         let output = writes_output.then(|| self.whole(Output, extent)).flatten();
-        let Workspace { sources, destinations, staging } = self.workspace;
+        let Workspace { sources, destinations, staging, .. } = self.workspace;
         let written = output.or(destinations.first().copied());
         let unsent = peers(&step.destinations).next().is_none().then(std::ptr::dangling);
         let result =
             unchanged.or(written.map(<*mut u8>::cast_const)).or(unsent).unwrap_or_else(|| {
-                staging.resize(self.layout.tile, 0);
+                staging.resize(staging.len().max(self.layout.tile), 0);
                 destinations.push(staging.as_mut_ptr());
                 destinations[0]
             });

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::crowding;
 use super::links::Failure;
 use super::run::Run;
+use super::{Executor, crowding};
 use crate::error::{CollectiveError, Result};
 use crate::health::{CallNumber, Health, Notice, REPORT_PERIOD, mismatch};
-use crate::link::Trouble;
+use crate::link::{Envelope, Trouble};
 use crate::rank::Rank;
-use crate::signature::Signature;
+use crate::signature::{Collective, Signature};
 
 /// Until then a rank stays on its core: waking from sleep takes some 50 us on a virtual machine.
 const YIELD_FOR: Duration = Duration::from_millis(1);
@@ -29,13 +29,19 @@ pub(crate) struct Watch<'a> {
     pub timeout: Duration,
     /// How many times to look before giving the core away.
     pub spins: u32,
+    pub is_timed: bool,
 }
 
 /// Advances all `runs` until they have finished. After an error they must be dropped.
 #[inline]
 pub(crate) fn complete(runs: &mut [Run], watch: &Watch) -> Result<()> {
     let (mut tiles, mut looks, mut stall) = (0, 0, None);
+    let mut waiting_since: Option<Instant> = None;
     loop {
+        if let Some(since) = &mut waiting_since {
+            let before = std::mem::replace(since, Instant::now());
+            runs[0].waited += *since - before;
+        }
         let (mut blocked, mut pending) = (None, 0);
         for (index, run) in runs.iter_mut().enumerate() {
             match run.advance() {
@@ -48,7 +54,10 @@ pub(crate) fn complete(runs: &mut [Run], watch: &Watch) -> Result<()> {
 
         let total = runs.iter().map(|run| run.tiles).sum();
         if std::mem::replace(&mut tiles, total) != total {
-            (looks, stall) = (0, None);
+            (looks, stall, waiting_since) = (0, None, None);
+        }
+        if watch.is_timed {
+            waiting_since.get_or_insert_with(Instant::now);
         }
         if looks < watch.spins {
             looks += 1;
@@ -60,6 +69,24 @@ pub(crate) fn complete(runs: &mut [Run], watch: &Watch) -> Result<()> {
                 pending > 1,
                 watch,
             )?;
+        }
+    }
+}
+
+impl Executor {
+    /// Sleeps until a message of `peer` begins to arrive. `None` if none will.
+    pub fn await_envelope(&mut self, peer: Rank, watch: &Watch) -> Option<Envelope> {
+        let mut reported = Instant::now();
+        loop {
+            if let Some(envelope) = self.links.to(peer).envelope(peer).ok()? {
+                return Some(envelope);
+            } else if watch.doom().or_else(|| watch.health.departure(peer)).is_some() {
+                return None;
+            } else if reported.elapsed() > REPORT_PERIOD / 4 {
+                reported = Instant::now();
+                watch.report(Signature::new(Collective::AllReduce), peer);
+            }
+            self.links.sleep(peer, LONGEST_SLEEP);
         }
     }
 }
@@ -98,9 +125,10 @@ impl Stall {
             return Err(error);
         } else if waited >= watch.timeout {
             return Err(CollectiveError::Timeout {
-                rank: watch.health.straggler(peer).index(),
+                rank: watch.health.straggler(peer, self.since).index(),
                 call: signature.to_string(),
                 seconds: watch.timeout.as_secs_f64(),
+                others: watch.health.who_waits(self.since),
             });
         } else if run.links.to(peer).is_gone(peer, watch.health.departure(peer).is_some()) {
             return match self.gone.replace(peer) == Some(peer) {
@@ -116,8 +144,9 @@ impl Stall {
         }
         if waited >= self.next_warning {
             self.next_warning *= 2;
-            let (rank, awaited) = (watch.rank, watch.health.straggler(peer));
+            let (rank, awaited) = (watch.rank, watch.health.straggler(peer, self.since));
             let seconds = waited.as_secs();
+            tracing::warn!("{rank} has waited {seconds} s for {awaited} in {signature}");
             eprintln!("burn-ccl: {rank} has waited {seconds} s for {awaited} in {signature}");
         }
         // Only one run's link can wake this thread, so the others need frequent looks.

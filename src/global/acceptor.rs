@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use socket2::SockRef;
 
+use super::fork::Uninherited;
 use super::handshake;
 use super::secret::Secret;
 use super::wire::Wire;
@@ -55,7 +56,7 @@ impl Acceptor {
                 }
             })
         };
-        let stopped = stop.clone();
+        let (stopped, listener) = (stop.clone(), Uninherited::new(listener));
         let thread = spawn("burn-ccl listener", move || {
             let callers = listener.incoming().take_while(|_| !stopped.load(Ordering::Acquire));
             for (ticket, socket) in (0..).zip(callers) {

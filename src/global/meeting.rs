@@ -1,12 +1,12 @@
 //! One group at the orchestrator, from its first application on. No sockets and no clock: each
 //! event returns the messages to send.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use super::protocol::{Application, Member, ToNode, ToOrchestrator};
-use super::secret::Secret;
-use crate::error::CollectiveError;
-use crate::health::Notice;
+use super::protocol::{Application, GroupId, Member, Role, Roster, ToNode, ToOrchestrator};
+use super::secret::{Secret, random_id};
+use crate::error::{CollectiveError, list};
+use crate::health::{Activity, Notice};
 use crate::rank::{MAX_RANKS, Rank};
 
 /// Stands for one node's connection.
@@ -19,6 +19,16 @@ struct Seat {
     ranks: Vec<Rank>,
     mapped: Option<bool>,
     is_connected: bool,
+}
+
+impl Seat {
+    fn new((caller, application): (Caller, Application)) -> Self {
+        Self { caller, application, ranks: Vec::new(), mapped: None, is_connected: true }
+    }
+
+    fn is_server(&self) -> bool {
+        self.application.role == Role::Server
+    }
 }
 
 #[derive(Default)]
@@ -37,6 +47,8 @@ pub struct Meeting {
     /// In order of arrival while gathering, and by node from then on.
     seats: Vec<Seat>,
     left: HashSet<Rank>,
+    has_fault: bool,
+    has_heard_knock: bool,
 }
 
 impl Meeting {
@@ -73,20 +85,52 @@ impl Meeting {
 
     pub fn apply(&mut self, caller: Caller, application: Application) -> Replies {
         let conflict = self.conflict(&application);
-        let nodes = application.nodes;
-        self.seats.push(Seat {
-            caller,
-            application,
-            ranks: Vec::new(),
-            mapped: None,
-            is_connected: true,
-        });
+        self.seats.push(Seat::new((caller, application)));
         match (&self.stage, conflict) {
             (Stage::Failed(error), _) => vec![(caller, ToNode::Refused(error.clone()))],
             (_, Some(error)) => self.fail(error),
-            _ if self.seats.len() < nodes => Vec::new(),
-            _ => self.seat_everyone().unwrap_or_else(|error| self.fail(error)),
+            _ => Vec::new(),
         }
+    }
+
+    /// Whether it can be seated, given that so many servers wait.
+    pub fn is_complete(&self, servers: usize) -> bool {
+        let is_met = |Seat { application, .. }: &Seat| {
+            application.nodes == self.seats.len() && application.servers <= servers
+        };
+        matches!(self.stage, Stage::Gathering) && self.seats.iter().all(is_met)
+    }
+
+    pub fn has_ranks_at_work(&self) -> bool {
+        let is_forming_anew = self.parent().is_some() && !self.has_failed();
+        (is_forming_anew || matches!(self.stage, Stage::Mapping | Stage::Running))
+            && self.seats.iter().any(|seat| seat.is_connected && !seat.is_server())
+    }
+
+    fn role(&self) -> Option<Role> {
+        Some(self.seats.first()?.application.role)
+    }
+
+    pub fn parent(&self) -> Option<GroupId> {
+        if let Role::Successor { parent, .. } = self.role()? { Some(parent) } else { None }
+    }
+
+    pub fn admits(&self) -> bool {
+        matches!(self.role(), Some(Role::Successor { admits: true, .. }))
+    }
+
+    /// The launcher's numbers of its processes.
+    pub fn slots(&self) -> impl Iterator<Item = usize> {
+        self.seats.iter().filter_map(|seat| seat.application.slot)
+    }
+
+    /// The same of the processes for which this is their first group.
+    pub fn new_slots(&self) -> impl Iterator<Item = usize> {
+        let new = self
+            .seats
+            .iter()
+            .filter(|seat| matches!(seat.application.role, Role::Founder | Role::Elastic));
+        new.filter_map(|seat| seat.application.slot)
     }
 
     fn conflict(&self, new: &Application) -> Option<CollectiveError> {
@@ -97,61 +141,132 @@ impl Meeting {
                 new.nodes
             )));
         }
-        let differs = |what: &str, first: &Application, values: [&dyn std::fmt::Display; 2]| {
-            let ([a, b], [x, y]) = ([first, new].map(name), values);
-            Some(CollectiveError::Conflict(format!("{what} is {x} on {a}, but {y} on {b}")))
-        };
         let first = &self.seats.first()?.application;
         if first.nodes != new.nodes {
-            return differs("the group's size", first, [&first.nodes, &new.nodes]);
+            return Some(differs("the group's size", [first, new], [&first.nodes, &new.nodes]));
         }
-        if let Some((ours, theirs)) = first.settings.iter().zip(&new.settings).find(|(a, b)| a != b)
-        {
-            return differs(&ours.0, first, [&ours.1, &theirs.1]);
+        if let Some(error) = other_settings(first, new) {
+            return Some(error);
         }
         if first.node.is_some() != new.node.is_some() {
             let state = |node: Option<usize>| if node.is_some() { "set" } else { "not set" };
-            return differs("the node's rank", first, [&state(first.node), &state(new.node)]);
+            return Some(differs(
+                "the node's rank",
+                [first, new],
+                [&state(first.node), &state(new.node)],
+            ));
         }
         new.node
             .filter(|_| self.seats.iter().any(|seat| seat.application.node == new.node))
             .map(claimed_twice)
     }
 
-    fn seat_everyone(&mut self) -> Result<Replies, CollectiveError> {
-        let size: usize = self.seats.iter().map(|seat| seat.application.ids.len()).sum();
+    /// `guests` are newcomers and servers, which get the last ranks.
+    pub fn seat_everyone(&mut self, mut guests: Vec<(Caller, Application)>) -> Replies {
+        self.seats.sort_by_key(|Seat { application, .. }| {
+            (application.node, application.ids[0], application.site.address.ip())
+        });
+        guests.sort_by_key(|(_, guest)| (guest.role == Role::Server, guest.slot));
+        let mut replies = Vec::new();
+        for guest in guests.into_iter().map(Seat::new) {
+            match other_settings(&self.seats[0].application, &guest.application)
+                .filter(|_| !guest.is_server())
+            {
+                Some(error) => replies.push((guest.caller, ToNode::Refused(error))),
+                None => self.seats.push(guest),
+            }
+        }
+        replies.extend(self.send_rosters().unwrap_or_else(|error| self.fail(error)));
+        replies
+    }
+
+    fn send_rosters(&mut self) -> Result<Replies, CollectiveError> {
+        let count = |seat: &Seat| if seat.is_server() { 1 } else { seat.application.ids.len() };
+        let size: usize = self.seats.iter().map(count).sum();
         if size > MAX_RANKS {
             return Err(CollectiveError::Conflict(format!(
                 "{size} ranks are more than the limit of {MAX_RANKS}"
             )));
         }
-        self.seats.sort_by_key(|Seat { application, .. }| {
-            (application.node, application.ids[0], application.site.address.ip())
-        });
         let mut next = Rank::all(size);
-        for Seat { application, ranks, .. } in &mut self.seats {
-            let rank =
-                |(&id, counted)| if application.ids_are_ranks { Rank(id as u32) } else { counted };
-            *ranks = application.ids.iter().zip(&mut next).map(rank).collect();
+        for seat in &mut self.seats {
+            seat.ranks = next.by_ref().take(count(seat)).collect();
+            if seat.application.ids_are_ranks {
+                seat.ranks = seat.application.ids.iter().map(|&id| Rank(id as u32)).collect();
+            }
         }
         self.stage = Stage::Mapping;
-        let member = |seat: &Seat| Member {
-            ranks: seat.ranks.clone(),
-            ids: seat.application.ids.clone(),
-            site: seat.application.site.clone(),
+        let member = |Seat { ranks, application, .. }: &Seat| Member {
+            ranks: ranks.clone(),
+            ids: application.ids.clone(),
+            site: application.site.clone(),
         };
-        let members: Vec<_> = self.seats.iter().map(member).collect();
-        let secret = Secret::generate()?;
-        let roster = |(node, seat): (_, &Seat)| {
-            (
-                seat.caller,
-                ToNode::Roster { node, members: members.clone(), secret: secret.expose().into() },
-            )
+        let roster = Box::new(Roster {
+            id: random_id()?,
+            generation: if let Some(Role::Successor { generation, .. }) = self.role() {
+                generation
+            } else {
+                0
+            },
+            members: self.seats.iter().map(member).collect(),
+            secret: Secret::generate()?.expose().into(),
+            tuning: self.seats[0].application.tuning.clone(),
+        });
+        Ok(self
+            .seats
+            .iter()
+            .zip(0..)
+            .map(|(seat, node)| (seat.caller, ToNode::Roster(node, roster.clone())))
+            .collect())
+    }
+
+    /// Tells a running group, once, that a process waits to be admitted.
+    pub fn knock(&mut self) -> Replies {
+        let is_news = matches!(self.stage, Stage::Running)
+            && !std::mem::replace(&mut self.has_heard_knock, true);
+        if is_news { self.to_all(ToNode::Notice(Notice::Knock)) } else { Vec::new() }
+    }
+
+    pub fn inquire(&self) -> Replies {
+        let is_running = matches!(self.stage, Stage::Running);
+        if is_running { self.to_all(ToNode::Notice(Notice::Inquiry)) } else { Vec::new() }
+    }
+
+    /// For people, from the answers to [`inquire`](Self::inquire).
+    pub fn describe(&self, answers: &HashMap<Caller, Vec<Activity>>) -> String {
+        let Stage::Running = self.stage else {
+            return format!(
+                "a group is forming: {}\n",
+                self.absentees().map_or("some nodes are missing".into(), |ranks| format!(
+                    "it waits for {}",
+                    list(&ranks)
+                ))
+            );
         };
-        Ok(self.seats.iter().enumerate().map(roster).collect())
+        let mut lines = Vec::new();
+        for seat in &self.seats {
+            let (answer, host) = (answers.get(&seat.caller), seat.application.site.address.ip());
+            lines.extend(seat.ranks.iter().map(|rank| {
+                match answer.and_then(|all| all.iter().find(|it| it.rank == *rank)) {
+                    _ if self.left.contains(rank) => format!("{rank} has left\n"),
+                    _ if !seat.is_connected => format!("{rank}, on {host}, is lost\n"),
+                    _ if seat.is_server() => {
+                        format!("{rank}, on {host}, is an aggregation server\n")
+                    }
+                    Some(activity) => format!("{activity}\n"),
+                    None => {
+                        format!("{rank}, on {host}, does not answer: it is stopped or cut off\n")
+                    }
+                }
+            }));
+        }
+        lines.concat()
     }
 
     pub fn hear(&mut self, caller: Caller, message: ToOrchestrator) -> Replies {
+        if !self.seats.iter().any(|seat| seat.caller == caller) {
+            return Vec::new();
+        }
         match (&self.stage, message) {
             (Stage::Gathering, ToOrchestrator::GiveUp(seconds)) => {
                 self.fail(self.never_joined(seconds))
@@ -166,10 +281,13 @@ impl Meeting {
             }
             (Stage::Mapping, ToOrchestrator::GiveUp(seconds)) => {
                 let slow = self.seats.iter().filter(|seat| seat.mapped.is_none());
-                let missing = slow.map(|seat| seat.ranks[0].index()).collect();
+                let missing = slow
+                    .filter_map(|seat| seat.application.node.or(Some(seat.ranks.first()?.index())))
+                    .collect();
                 self.fail(CollectiveError::NeverJoined { missing, seconds })
             }
             (Stage::Running, ToOrchestrator::Notice(notice)) => {
+                self.has_fault |= matches!(notice, Notice::Fault { .. });
                 if let Notice::Left { rank, .. } = notice {
                     self.left.insert(rank);
                 }
@@ -181,39 +299,58 @@ impl Meeting {
         }
     }
 
-    fn never_joined(&self, seconds: f64) -> CollectiveError {
-        let present: HashSet<_> =
-            self.seats.iter().filter_map(|seat| seat.application.node).collect();
-        let Application { nodes, node, .. } = self.seats[0].application;
-        if node.is_none() {
-            let joined = self.seats.len();
-            return CollectiveError::Conflict(format!(
-                "timed out after {seconds} s: only {joined} of {nodes} nodes joined"
-            ));
-        }
-        let missing = (0..nodes).filter(|node| !present.contains(node)).collect();
-        CollectiveError::NeverJoined { missing, seconds }
+    /// `None` if nodes have no numbers.
+    fn absentees(&self) -> Option<Vec<usize>> {
+        let present =
+            self.seats.iter().map(|seat| seat.application.node).collect::<Option<HashSet<_>>>()?;
+        Some(
+            (0..self.seats[0].application.nodes.min(MAX_RANKS))
+                .filter(|node| !present.contains(node))
+                .collect(),
+        )
     }
 
-    /// The node of `caller`, once it is known.
-    pub fn node_of(&self, caller: Caller) -> Option<usize> {
-        self.seats.iter().find(|seat| seat.caller == caller)?.application.node
+    fn never_joined(&self, seconds: f64) -> CollectiveError {
+        let (Application { nodes, servers, .. }, joined) =
+            (&self.seats[0].application, self.seats.len());
+        let lack = match self.absentees() {
+            _ if joined == *nodes => {
+                format!("fewer than {servers} aggregation servers (BURN_CCL_SERVERS) came")
+            }
+            Some(missing) => return CollectiveError::NeverJoined { missing, seconds },
+            None => format!("only {joined} of {nodes} nodes joined"),
+        };
+        CollectiveError::Conflict(format!("timed out after {seconds} s: {lack}"))
+    }
+
+    /// The number that the process of `caller` was launched with.
+    pub fn slot_of(&self, caller: Caller) -> Option<usize> {
+        self.seats.iter().find(|seat| seat.caller == caller)?.application.slot
     }
 
     pub fn hang_up(&mut self, caller: Caller, cause: String) -> Replies {
-        self.seat(caller).is_connected = false;
-        let seat = self.seats.iter().find(|seat| seat.caller == caller).expect("it has a seat");
-        match self.stage {
-            Stage::Gathering | Stage::Mapping => {
+        let Some(at) = self.seats.iter().position(|seat| seat.caller == caller) else {
+            return Vec::new();
+        };
+        self.seats[at].is_connected = false;
+        let seat = &self.seats[at];
+        let lost = |rank: &Rank, cause| self.to_all(ToNode::Notice(Notice::lost(*rank, cause)));
+        match (&self.stage, seat.ranks.iter().find(|rank| !self.left.contains(rank))) {
+            (Stage::Gathering | Stage::Mapping, _) => {
                 let cause =
                     format!("{} went away before all had joined: {cause}", name(&seat.application));
                 self.fail(CollectiveError::Conflict(cause))
             }
-            Stage::Running => match seat.ranks.iter().find(|rank| !self.left.contains(rank)) {
-                Some(rank) => self.to_all(ToNode::Notice(Notice::lost(*rank, cause))),
-                None => Vec::new(),
-            },
-            Stage::Failed(_) => Vec::new(),
+            (Stage::Running, Some(rank)) if !seat.is_server() => lost(rank, cause),
+            // A server leaves once the group can make no more calls.
+            (Stage::Running, Some(rank)) if self.left.is_empty() && !self.has_fault => lost(
+                rank,
+                format!(
+                    "it is the aggregation server on {}, and {cause}",
+                    seat.application.site.address.ip()
+                ),
+            ),
+            _ => Vec::new(),
         }
     }
 
@@ -230,6 +367,20 @@ impl Meeting {
         let connected = self.seats.iter().filter(|seat| seat.is_connected);
         connected.map(|seat| (seat.caller, message.clone())).collect()
     }
+}
+
+fn differs(
+    what: &str,
+    nodes: [&Application; 2],
+    [x, y]: [&dyn std::fmt::Display; 2],
+) -> CollectiveError {
+    let [a, b] = nodes.map(name);
+    CollectiveError::Conflict(format!("{what} is {x} on {a}, but {y} on {b}"))
+}
+
+fn other_settings(first: &Application, new: &Application) -> Option<CollectiveError> {
+    let (ours, theirs) = first.settings.iter().zip(&new.settings).find(|(a, b)| a != b)?;
+    Some(differs(&ours.0, [first, new], [&ours.1, &theirs.1]))
 }
 
 fn name(application: &Application) -> String {

@@ -1,30 +1,29 @@
 //! A process's side of the control connection: joining, then relaying notices both ways.
 
 use std::io;
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::acceptor::spawn;
+use super::desk::MOURNING;
 use super::handshake;
 use super::orchestrator::Orchestrator;
-use super::protocol::{Application, Member, ProcessId, ToNode, ToOrchestrator};
+use super::protocol::{Application, Member, ProcessId, Request, Roster, ToNode, ToOrchestrator};
 use super::rendezvous::{Patience, Rendezvous};
-use super::secret::Secret;
-use super::wire::{Reader, Wire};
+use super::wire::{Reader, Socket, Wire};
 use crate::error::{CollectiveError, Result};
 use crate::health::{GRACE, Health, Notice};
+use crate::rank::{MAX_RANKS, Rank};
 
 /// A process that has the roster, in a group that has not started yet.
 pub(crate) struct Candidate {
     pub node: usize,
-    pub members: Vec<Member>,
-    /// The group's own, which admits its data connections.
-    pub secret: Secret,
+    pub roster: Roster,
     listener: TcpListener,
     line: Line,
 }
@@ -42,23 +41,23 @@ impl Candidate {
     /// on the way to the meeting point, which is the one that the others can reach.
     pub fn apply(
         mut rendezvous: Rendezvous,
+        interface: Option<IpAddr>,
         patience: &Patience,
         application: impl Fn(SocketAddr) -> Application,
     ) -> Result<Self> {
         let (mut line, listener) = loop {
-            let mut wire = rendezvous.connect(patience)?;
-            let own = wire.socket().local_addr().map_err(lost)?;
-            let mut address = own;
-            address.set_ip(rendezvous.listening_ip(own.ip()));
+            let (mut wire, listening_ip) = rendezvous.connect(patience)?;
+            let mut address = wire.socket().local_addr().map_err(lost)?;
+            let advertised = interface.unwrap_or(address.ip());
+            address.set_ip(interface.unwrap_or(listening_ip));
             address.set_port(0);
-            let listener = TcpListener::bind(address)
+            let (port, listener) = TcpListener::bind(address)
                 .and_then(|listener| Ok((listener.local_addr()?.port(), listener)))
                 .map_err(|error| {
                     CollectiveError::system(format!("listen on {}", address.ip()), error)
-                });
-            let (port, listener) = listener?;
-            let application = application(SocketAddr::new(own.ip(), port));
-            match wire.writer.send(&application).and_then(|()| wire.reader.receive()) {
+                })?;
+            let request = Request::Apply(application(SocketAddr::new(advertised, port)).into());
+            match wire.writer.send(&request).and_then(|()| wire.reader.receive()) {
                 Ok(ToNode::Queued(keeper)) => {
                     break (Line { wire, keeper, hosted: rendezvous.hosted }, listener);
                 }
@@ -69,24 +68,46 @@ impl Candidate {
                 }
             }
         };
-        let ToNode::Roster { node, mut members, secret } = line.next(patience)? else {
-            return Err(lost(io::ErrorKind::InvalidData.into()));
+        let (node, mut roster) = match line.next(patience)? {
+            ToNode::Roster(node, roster) if is_sound(&roster, node) => (node, *roster),
+            _ => return Err(lost(io::ErrorKind::InvalidData.into())),
         };
         // Whoever reached the meeting point over loopback is on its host.
         let meeting_point = line.wire.socket().peer_addr().map_err(lost)?.ip();
-        for Member { site, .. } in &mut members {
+        for Member { site, .. } in &mut roster.members {
             if site.address.ip().is_loopback() && !meeting_point.is_loopback() {
                 site.address.set_ip(meeting_point);
             }
         }
-        Ok(Self { node, members, secret: Secret::new(secret), listener, line })
+        Ok(Self { node, roster, listener, line })
+    }
+
+    /// How many nanoseconds the orchestrator's clock is ahead, as far as round trips can tell.
+    pub fn clock_offset(&mut self, patience: &Patience) -> Result<i64> {
+        let mut bounds = (i64::MIN, i64::MAX);
+        let lead = |a: SystemTime, b| {
+            a.duration_since(b)
+                .map_or_else(|it| -(it.duration().as_nanos() as i64), |it| it.as_nanos() as i64)
+        };
+        for _ in 0..16 {
+            let asked = SystemTime::now();
+            self.line.wire.writer.send(&ToOrchestrator::WhatTime).map_err(lost)?;
+            let ToNode::Time(theirs) = self.line.next(patience)? else {
+                return Err(lost(io::ErrorKind::InvalidData.into()));
+            };
+            bounds =
+                (bounds.0.max(lead(theirs, SystemTime::now())), bounds.1.min(lead(theirs, asked)));
+        }
+        // Clocks that may agree, as those of one host do, are taken to.
+        Ok(if (bounds.0..=bounds.1).contains(&0) { 0 } else { bounds.0.midpoint(bounds.1) })
     }
 
     /// Says whether this node has mapped its host's memory, and hears the same of every node.
     pub fn compare_mappings(&mut self, mapped: bool, patience: &Patience) -> Result<Vec<bool>> {
+        patience.is_in_doubt.set(true);
         self.line.wire.writer.send(&ToOrchestrator::Mapped(mapped)).map_err(lost)?;
         match self.line.next(patience)? {
-            ToNode::Start(mapped) if mapped.len() == self.members.len() => Ok(mapped),
+            ToNode::Start(mapped) if mapped.len() == self.roster.members.len() => Ok(mapped),
             _ => Err(lost(io::ErrorKind::InvalidData.into())),
         }
     }
@@ -102,7 +123,7 @@ impl Candidate {
             drop(writer.lock().send(&ToOrchestrator::Notice(notice.clone())))
         });
 
-        let keeper = self.members.into_iter().find(|member| member.site.process == keeper);
+        let keeper = self.roster.members.into_iter().find(|member| member.site.process == keeper);
         let (health, (stopping, stopped)) = (health.clone(), mpsc::channel::<()>());
         spawn("burn-ccl monitor", move || {
             let cause = monitor(reader, &health);
@@ -121,7 +142,7 @@ impl Line {
         let is_quiet =
             |socket| poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&look)) != Ok(1);
         let socket = self.wire.socket().clone();
-        while is_quiet(&*socket) {
+        while is_quiet(&**socket) {
             if !patience.remains()? {
                 // The orchestrator knows who is missing, and tells everyone.
                 let seconds = patience.limit.as_secs_f64();
@@ -129,17 +150,38 @@ impl Line {
                 break;
             }
         }
+        // A stopped orchestrator is waited for no longer than a rank would be.
+        socket.set_read_timeout(Some(handshake::DEADLINE.min(patience.limit))).map_err(lost)?;
         match self.wire.reader.receive().map_err(lost)? {
             ToNode::Refused(error) => {
+                patience.is_in_doubt.set(false);
                 let timed_out = matches!(error, CollectiveError::NeverJoined { .. });
                 if let Some(orchestrator) = &self.hosted {
-                    orchestrator.finish_refusing(!timed_out);
+                    orchestrator.finish_refusing(!timed_out && patience.limit > MOURNING * 10);
                 }
                 Err(error)
             }
             message => Ok(message),
         }
     }
+}
+
+/// Whether the ranks count from 0 without gaps, with the servers after them, and `node` is there.
+pub fn is_sound(roster: &Roster, node: usize) -> bool {
+    let mut ranks =
+        Vec::from_iter(roster.members.iter().flat_map(|member| member.ranks.iter().copied()));
+    ranks.sort_unstable();
+    let (nodes, servers) =
+        roster.members.split_at(roster.members.iter().take_while(|it| !it.ids.is_empty()).count());
+    let first_server = ranks.len().saturating_sub(servers.len());
+    node < roster.members.len()
+        && (1..=MAX_RANKS).contains(&first_server)
+        && ranks.into_iter().zip(0..).all(|(rank, at)| rank.0 == at)
+        && nodes.iter().all(|it| it.ids.len() == it.ranks.len() && it.ranks.is_sorted())
+        && servers
+            .iter()
+            .zip(first_server..)
+            .all(|(it, rank)| it.ids.is_empty() && it.ranks == [Rank(rank as u32)])
 }
 
 fn lost(cause: io::Error) -> CollectiveError {
@@ -164,7 +206,10 @@ fn mourn(keeper: Option<Member>, cause: io::Error, health: &Health) {
             let stayed = keeper.ranks.into_iter().find(|&rank| health.departure(rank).is_none());
             stayed.map(|rank| Notice::lost(rank, cause.to_string()))
         }
-        None => Some(Notice::Fault { from: 0, error: lost(cause) }),
+        None => Some(Notice::Fault {
+            from: 0,
+            error: CollectiveError::OrchestratorLost(cause.to_string()),
+        }),
     };
     if let Some(notice) = notice {
         health.note(&notice);
@@ -173,7 +218,7 @@ fn mourn(keeper: Option<Member>, cause: io::Error, health: &Health) {
 
 /// Keeps a process in its group.
 pub(crate) struct Membership {
-    socket: Arc<TcpStream>,
+    socket: Socket,
     /// Hangs up when the monitor has read the end of the connection.
     stopped: Mutex<Receiver<()>>,
     _hosted: Option<Orchestrator>,

@@ -5,6 +5,8 @@
 //! each other when a plan first needs them.
 
 mod acceptor;
+mod desk;
+mod fork;
 mod handshake;
 mod meeting;
 mod membership;
@@ -12,14 +14,17 @@ mod orchestrator;
 mod protocol;
 mod rendezvous;
 mod secret;
+mod succession;
 mod switchboard;
 mod tcp;
 mod wire;
 
 pub(crate) use membership::{Candidate, Membership};
 pub use orchestrator::{Orchestrator, start_global_orchestrator};
-pub(crate) use protocol::{Application, Member, ProcessId, Site};
+pub(crate) use protocol::{Application, GroupId, Member, ProcessId, Role, Site};
 pub(crate) use rendezvous::{Patience, Rendezvous};
 pub use secret::Secret;
+pub(crate) use secret::random_id;
+pub(crate) use succession::{Decision, Standing, Summons, decide};
 pub(crate) use switchboard::Switchboard;
 pub(crate) use tcp::TcpLink;

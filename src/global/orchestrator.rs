@@ -4,22 +4,23 @@
 use std::collections::HashMap;
 use std::net::{Shutdown, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::acceptor::Acceptor;
+use super::desk::{Desk, MOURNING};
 use super::handshake;
 use super::meeting::{Caller, Meeting, Replies};
-use super::protocol::{Application, ProcessId, ToNode, ToOrchestrator};
+use super::protocol::{Application, ProcessId, Request, ToNode, ToOrchestrator};
 use super::secret::Secret;
 use super::wire::{Wire, Writer};
 use crate::error::{CollectiveError, Result};
-use crate::health::{GRACE, Notice};
+use crate::health::{Activity, GRACE, Notice};
 
-/// How long a meeting that failed keeps telling latecomers why.
-const MOURNING: Duration = Duration::from_secs(3);
+/// How long ranks get to say what they are doing.
+const INQUIRY: Duration = Duration::from_secs(2);
 
 /// A running orchestrator. It serves any number of jobs that know its secret, and stops once it
 /// has been dropped and their last process has gone.
@@ -28,10 +29,9 @@ const MOURNING: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Orchestrator(Arc<Shared>);
 
-pub(super) struct Shared {
+#[derive(Default)]
+struct Shared {
     acceptor: OnceLock<Acceptor>,
-    /// Set inside a rank, which serves its own job only.
-    only_job: Option<String>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -40,9 +40,9 @@ pub(super) struct Shared {
 struct State {
     callers: Caller,
     writers: HashMap<Caller, Writer>,
-    /// Each under the number of its first caller, with its job and its last event.
-    meetings: HashMap<Caller, (String, Meeting, Instant)>,
-    first_to_stop: Option<usize>,
+    /// Each caller's answer to the last inquiry.
+    activities: HashMap<Caller, Vec<Activity>>,
+    desk: Desk,
 }
 
 /// Runs an orchestrator on `address` with [`Secret::from_env`], until the process ends.
@@ -66,12 +66,15 @@ impl Orchestrator {
         secret: Secret,
         only_job: Option<String>,
     ) -> io::Result<Self> {
-        let (state, changed) = Default::default();
-        let shared = Arc::new(Shared { acceptor: OnceLock::new(), only_job, state, changed });
+        let shared = Arc::new(Shared::default());
+        shared.state.lock().desk.only_job = only_job;
         let weak = Arc::downgrade(&shared);
-        let acceptor = Acceptor::start(listener, secret, move |wire, application| {
+        let acceptor = Acceptor::start(listener, secret, move |mut wire: Wire, request| {
             // A caller that is dropped here calls again.
-            let _ = Weak::upgrade(&weak).map(|shared| shared.serve(wire, application));
+            let _ = Weak::upgrade(&weak).map(|shared| match request {
+                Request::Apply(application) => shared.serve(wire, *application),
+                Request::Status => wire.writer.send(&shared.status()),
+            });
         })?;
         let _ = shared.acceptor.set(acceptor);
         Ok(Self(shared))
@@ -85,17 +88,24 @@ impl Orchestrator {
     /// The `BURN_CCL_RANK` of the first process to leave its group, fail or die. When ranks fail
     /// one after another, this is the one that the others followed.
     pub fn first_to_stop(&self) -> Option<usize> {
-        self.0.state.lock().first_to_stop
+        self.0.state.lock().desk.first_to_stop
+    }
+
+    /// How many processes with this `BURN_CCL_RANK` have got into a group. It tells a launcher
+    /// whether one that it has restarted is still waiting.
+    pub fn admissions(&self, rank: usize) -> u64 {
+        self.0.state.lock().desk.admissions.get(&rank).copied().unwrap_or(0)
+    }
+
+    /// Whether the job has re-formed without this `BURN_CCL_RANK`, and not taken it in again.
+    pub fn is_left_out(&self, rank: usize) -> bool {
+        self.0.state.lock().desk.left_out.contains(&rank)
     }
 
     /// Returns once all who came to a failed meeting have been told, so that this process may exit.
     pub(super) fn finish_refusing(&self, expect_latecomers: bool) {
         let is_expecting = |state: &mut State| {
-            expect_latecomers
-                && state
-                    .meetings
-                    .values()
-                    .any(|(_, meeting, _)| meeting.has_failed() && meeting.is_open())
+            expect_latecomers && state.desk.meetings().any(|it| it.has_failed() && it.is_open())
         };
         self.0.changed.wait_while_for(&mut self.0.state.lock(), is_expecting, MOURNING);
     }
@@ -110,84 +120,62 @@ impl Shared {
         handshake::limit_silence(writer.socket())?;
         writer.send(&ToNode::Queued(ProcessId::own().map_err(io::Error::other)?))?;
         let mut state = self.state.lock();
-        let key = match self.find_meeting(&mut state, &application) {
-            Ok(key) => key,
-            Err(error) => return writer.send(&ToNode::Refused(error)),
-        };
         let caller = state.callers;
         state.callers += 1;
         state.writers.insert(caller, writer);
-        state.step(key, |meeting| meeting.apply(caller, application));
-        drop(state);
-        self.changed.notify_all();
+        let mut replies = state.desk.apply(caller, application);
 
         let cause = loop {
-            match reader.receive() {
-                Ok(message) => {
-                    let mut state = self.state.lock();
-                    if matches!(message, ToOrchestrator::Notice(Notice::Left { .. })) {
-                        state.note_stop(key, caller);
-                    }
-                    state.step(key, |meeting| meeting.hear(caller, message));
+            state.deliver(replies);
+            self.changed.notify_all();
+            replies = match MutexGuard::unlocked(&mut state, || reader.receive()) {
+                Ok(ToOrchestrator::WhatTime) => vec![(caller, ToNode::Time(SystemTime::now()))],
+                Ok(ToOrchestrator::Notice(Notice::Activities(activities))) => {
+                    state.activities.insert(caller, activities);
+                    Vec::new()
                 }
+                Ok(message) => state.desk.hear(caller, message),
                 Err(error) => break error,
-            }
+            };
         };
-        let mut state = self.state.lock();
-        state.note_stop(key, caller);
         // Closing tells a node that leaves that its last notices have been passed on.
         let _ =
             state.writers.remove(&caller).map(|writer| writer.socket().shutdown(Shutdown::Both));
-        let replies = state.meeting(key).hang_up(caller, cause.to_string());
-        if matches!(replies[..], [(_, ToNode::Notice(_)), ..]) {
-            parking_lot::MutexGuard::unlocked(&mut state, || std::thread::sleep(GRACE));
-        }
+        state.activities.remove(&caller);
+        let is_death =
+            |reply: &(Caller, ToNode)| matches!(reply.1, ToNode::Notice(Notice::Fault { .. }));
+        let (deaths, replies): (Replies, _) =
+            state.desk.hang_up(caller, cause.to_string()).into_iter().partition(is_death);
         state.deliver(replies);
+        if !deaths.is_empty() {
+            MutexGuard::unlocked(&mut state, || std::thread::sleep(GRACE));
+            state.deliver(deaths);
+        }
         Ok(())
     }
 
-    fn find_meeting(&self, state: &mut State, application: &Application) -> Result<Caller> {
-        if self.only_job.as_ref().is_some_and(|job| *job != application.job) {
-            return Err(CollectiveError::Conflict(
-                "another job meets at this address; choose another port".into(),
-            ));
+    /// Asks every rank what it is doing, and describes each group.
+    fn status(&self) -> String {
+        let mut state = self.state.lock();
+        state.activities.clear();
+        let inquiries = Vec::from_iter(state.desk.meetings().flat_map(Meeting::inquire));
+        let asked = Vec::from_iter(inquiries.iter().map(|inquiry| inquiry.0));
+        state.deliver(inquiries);
+        let is_awaited = |state: &mut State| {
+            asked
+                .iter()
+                .any(|it| state.writers.contains_key(it) && !state.activities.contains_key(it))
+        };
+        self.changed.wait_while_for(&mut state, is_awaited, INQUIRY);
+        let groups = state.desk.meetings().filter(|it| !it.is_deserted());
+        match Vec::from_iter(groups.map(|it| it.describe(&state.activities))) {
+            groups if groups.is_empty() => "no group meets here\n".into(),
+            groups => groups.join("\n"),
         }
-        state.meetings.retain(|_, (_, meeting, last_event)| {
-            !meeting.is_deserted() || meeting.is_open() && last_event.elapsed() < MOURNING
-        });
-        let of_job = || state.meetings.iter().filter(|(_, (job, ..))| *job == application.job);
-        if let Some((&key, _)) = of_job().find(|(_, (_, meeting, _))| meeting.is_open()) {
-            return Ok(key);
-        }
-        if let Some(objection) =
-            of_job().find_map(|(_, (_, meeting, _))| meeting.objection(application))
-        {
-            return Err(objection);
-        }
-        state
-            .meetings
-            .insert(state.callers, (application.job.clone(), Meeting::default(), Instant::now()));
-        Ok(state.callers)
     }
 }
 
 impl State {
-    fn meeting(&mut self, key: Caller) -> &mut Meeting {
-        let (_, meeting, last_event) =
-            self.meetings.get_mut(&key).expect("kept while it has a caller");
-        *last_event = Instant::now();
-        meeting
-    }
-
-    fn note_stop(&mut self, key: Caller, caller: Caller) {
-        self.first_to_stop = self.first_to_stop.or(self.meeting(key).node_of(caller));
-    }
-
-    fn step(&mut self, key: Caller, event: impl FnOnce(&mut Meeting) -> Replies) {
-        let replies = event(self.meeting(key));
-        self.deliver(replies);
-    }
-
     fn deliver(&mut self, replies: Replies) {
         for (caller, message) in replies {
             if let Some(writer) = self.writers.get_mut(&caller)

@@ -5,6 +5,7 @@
 
 use std::net::SocketAddr;
 use std::sync::OnceLock;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,21 +14,55 @@ use crate::error::{CollectiveError, Result};
 use crate::health::Notice;
 use crate::local::{FileHandle, Neighbourhood};
 use crate::rank::Rank;
+use crate::strategies::TuningTable;
+
+/// The first message to an orchestrator.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Apply(Box<Application>),
+    /// Answered with a text for people.
+    Status,
+}
+
+pub(crate) type GroupId = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Founder,
+    /// A founder, unless its job is running: then it waits to be admitted.
+    Elastic,
+    /// A survivor of `parent`. With `admits`, the new group takes in those that wait.
+    Successor {
+        parent: GroupId,
+        generation: u64,
+        attempt: u64,
+        admits: bool,
+    },
+    /// An aggregation server, for whichever group forms next.
+    Server,
+}
 
 /// One process's request to be a node of a group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Application {
     /// Tells apart jobs that share a secret.
     pub job: String,
+    pub role: Role,
+    /// The number that the process was launched with, which outlasts its groups.
+    pub slot: Option<usize>,
     /// This node's number. Nodes without one are numbered by their lowest peer id.
     pub node: Option<usize>,
     pub nodes: usize,
+    /// How many aggregation servers to wait for.
+    pub servers: usize,
     /// The peer id of each of the node's ranks.
     pub ids: Vec<u64>,
     /// Whether the ids are the ranks. Otherwise ranks are counted off node by node.
     pub ids_are_ranks: bool,
     /// Names and values that all nodes must agree on.
     pub settings: Vec<(String, String)>,
+    /// The node's tuning table. The first node's counts for all.
+    pub tuning: TuningTable,
     pub site: Site,
 }
 
@@ -46,6 +81,8 @@ pub(crate) struct Site {
     pub cores: Vec<u64>,
     /// Whether the node was built with a GPU feature.
     pub is_gpu_aware: bool,
+    /// How many connections a pair should have, if the node was told.
+    pub connections: Option<usize>,
 }
 
 /// Random, since process numbers repeat between hosts.
@@ -65,8 +102,20 @@ impl ProcessId {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub ranks: Vec<Rank>,
+    /// None for a server, whose one rank follows those of the group.
     pub ids: Vec<u64>,
     pub site: Site,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    pub id: GroupId,
+    pub generation: u64,
+    /// The nodes, then the servers.
+    pub members: Vec<Member>,
+    /// Admits the group's data connections.
+    pub secret: String,
+    pub tuning: TuningTable,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,6 +123,7 @@ pub enum ToOrchestrator {
     /// The node has waited this many seconds for the others, and will wait no longer.
     GiveUp(f64),
     Mapped(bool),
+    WhatTime,
     Notice(Notice),
 }
 
@@ -82,12 +132,9 @@ pub enum ToNode {
     /// The application has been read by the orchestrator in this process.
     Queued(ProcessId),
     Refused(CollectiveError),
-    /// `secret` admits the group's data connections.
-    Roster {
-        node: usize,
-        members: Vec<Member>,
-        secret: String,
-    },
+    /// With the receiver's place among the members.
+    Roster(usize, Box<Roster>),
+    Time(SystemTime),
     /// Which nodes could map their host's memory.
     Start(Vec<bool>),
     Notice(Notice),

@@ -1,5 +1,6 @@
 //! Reaching the meeting point, and becoming it if nobody has.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::{Duration, Instant};
@@ -7,109 +8,177 @@ use std::time::{Duration, Instant};
 use super::acceptor::reachable;
 use super::handshake::{self, Refusal};
 use super::orchestrator::Orchestrator;
+use super::protocol::Request;
 use super::secret::Secret;
 use super::wire::Wire;
 use crate::error::{CollectiveError, Result};
+use crate::signature::digest;
 
 /// How long the holder of our port gets to show that it is an orchestrator.
 const IDENTIFY: Duration = Duration::from_secs(3);
+/// A job without an address takes the first free one of this many ports, from a range that systems
+/// and Kubernetes do not hand out themselves.
+const CANDIDATES: u64 = 4;
+const PORTS: std::ops::Range<u64> = 20_000..29_000;
+/// Such a port may be another job's. If no better one opens for this long, it is ours after all.
+const DOUBT: Duration = Duration::from_secs(10);
 
 /// How long to keep trying to join, and what else ends the attempt.
 pub(crate) struct Patience<'a> {
     since: Instant,
     pub(super) limit: Duration,
     interruption: &'a dyn Fn() -> Option<CollectiveError>,
+    /// Set while the group may have started without this process hearing of it.
+    pub is_in_doubt: Cell<bool>,
 }
 
 impl<'a> Patience<'a> {
     pub fn new(limit: Duration, interruption: &'a dyn Fn() -> Option<CollectiveError>) -> Self {
-        Self { since: Instant::now(), limit, interruption }
-    }
-
-    pub(super) fn waited(&self) -> Duration {
-        self.since.elapsed()
+        Self { since: Instant::now(), limit, interruption, is_in_doubt: Cell::new(false) }
     }
 
     /// Whether there is time left. An interruption is an error.
     pub(super) fn remains(&self) -> Result<bool> {
-        (self.interruption)().map_or(Ok(self.waited() < self.limit), Err)
+        (self.interruption)().map_or(Ok(self.since.elapsed() < self.limit), Err)
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Rendezvous {
-    /// `host:port`.
-    address: String,
+    /// `host:port`, or several such to choose from.
+    addresses: Vec<String>,
     secret: Secret,
     job: String,
     /// Whether this process runs the orchestrator if the address is its own and free.
     may_host: bool,
     /// The orchestrator that this process runs.
     pub(super) hosted: Option<Orchestrator>,
-    taken_since: Option<Instant>,
+    refused_since: Option<Instant>,
 }
 
 impl Rendezvous {
     pub fn new(address: String, secret: Secret, job: String, may_host: bool) -> Self {
-        Self { address, secret, job, may_host, hosted: None, taken_since: None }
+        Self { addresses: vec![address], secret, job, may_host, hosted: None, refused_since: None }
+    }
+
+    /// At a port of `host` that follows from the job's name. The name goes into the secret too, so
+    /// that jobs whose ports collide pass each other by.
+    pub fn derived(host: &str, secret: &Secret, job: String, may_host: bool) -> Self {
+        let port = |turn| {
+            PORTS.start
+                + (digest(job.bytes().map(u64::from).chain([turn])) >> 32)
+                    % (PORTS.end - PORTS.start)
+        };
+        let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
+        let addresses = (0..CANDIDATES).map(|turn| format!("{host}:{}", port(turn))).collect();
+        let secret = Secret::new(format!("{}\0{job}", secret.expose()));
+        Self { addresses, ..Self::new(String::new(), secret, job, may_host) }
+    }
+
+    /// The same place, for a later group of the job.
+    pub fn again(&self, may_host: bool) -> Self {
+        Self { may_host, hosted: None, refused_since: None, ..self.clone() }
     }
 
     pub fn job(&self) -> &str {
         &self.job
     }
 
-    /// Calls until an orchestrator answers, since ranks start in any order.
-    pub(super) fn connect(&mut self, patience: &Patience) -> Result<Wire> {
+    /// Whether an orchestrator answers within `limit`, if need be one that this process now runs.
+    pub fn is_open(&mut self, limit: Duration) -> bool {
+        matches!(self.attempt(limit), Ok(Ok(_)))
+    }
+
+    /// What the orchestrator says that its ranks are doing.
+    pub fn status(mut self) -> Result<String> {
+        let answer = self.attempt(handshake::DEADLINE)?.and_then(|(mut wire, _)| {
+            wire.writer.send(&Request::Status)?;
+            wire.reader.receive()
+        });
+        answer.map_err(|error| {
+            CollectiveError::system(format!("ask the job at {}", self.addresses[0]), error)
+        })
+    }
+
+    /// Calls until an orchestrator answers, since ranks start in any order. Also returns where this
+    /// process should listen.
+    pub(super) fn connect(&mut self, patience: &Patience) -> Result<(Wire, IpAddr)> {
         loop {
-            let cause = match self.attempt()? {
-                Ok(wire) => return Ok(wire),
+            let cause = match self.attempt(handshake::DEADLINE.min(patience.limit))? {
+                Ok(reached) => return Ok(reached),
                 Err(cause) => cause,
             };
             if !patience.remains()? {
-                let seconds = patience.limit.as_secs_f64();
-                let action = format!(
-                    "reach rank 0 or an orchestrator at {} within {seconds} s",
-                    self.address
-                );
+                let (address, seconds) =
+                    (self.addresses.join(" or "), patience.limit.as_secs_f64());
+                let action =
+                    format!("reach rank 0 or an orchestrator at {address} within {seconds} s");
                 return Err(CollectiveError::system(action, cause));
             }
-            let pause =
-                (patience.waited() / 8).clamp(Duration::from_millis(2), Duration::from_millis(250));
-            std::thread::sleep(pause);
+            let pause = patience.since.elapsed() / 8;
+            std::thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_millis(250)));
         }
     }
 
-    /// The outer error is final; the inner one is worth another try. That includes a name that
-    /// does not resolve, as a pod's does not before it has started.
-    fn attempt(&mut self) -> Result<io::Result<Wire>> {
-        let addresses = match self.address.to_socket_addrs() {
-            Ok(addresses) => Vec::from_iter(addresses),
+    /// The outer error is final; the inner one is worth another try.
+    fn attempt(&mut self, limit: Duration) -> Result<io::Result<(Wire, IpAddr)>> {
+        if let [only] = &self.addresses[..] {
+            return self.attempt_at(&only.clone(), limit);
+        }
+        let (mut cause, mut refusals) = (io::Error::other("nobody is there"), Vec::new());
+        for address in self.addresses.clone() {
+            match self.attempt_at(&address, limit.min(IDENTIFY)) {
+                Ok(Ok(reached)) => return Ok(Ok(reached)),
+                Ok(Err(error)) => cause = error,
+                Err(refusal) => refusals.push(refusal),
+            }
+        }
+        let is_hopeless = refusals.len() == self.addresses.len();
+        match refusals
+            .into_iter()
+            .find(|it| is_hopeless || matches!(it, CollectiveError::WrongSecret { .. }))
+        {
+            Some(refusal)
+                if is_hopeless
+                    || self.refused_since.get_or_insert_with(Instant::now).elapsed() > DOUBT =>
+            {
+                Err(refusal)
+            }
+            _ => Ok(Err(cause)),
+        }
+    }
+
+    /// A name that does not resolve is worth another try: a pod's does not before it has started.
+    fn attempt_at(&mut self, name: &str, limit: Duration) -> Result<io::Result<(Wire, IpAddr)>> {
+        let addresses = match name.to_socket_addrs() {
+            Ok(addresses) => addresses,
             Err(error) => return Ok(Err(error)),
         };
         let mut cause = io::Error::other("the name has no address");
         for address in addresses {
-            let is_taken = self.may_host && self.hosted.is_none() && self.try_to_host(address)?;
-            let limit = if is_taken { IDENTIFY } else { handshake::DEADLINE };
+            let is_taken =
+                self.may_host && self.hosted.is_none() && self.try_to_host(name, address)?;
+            let limit = if is_taken { limit.min(IDENTIFY) } else { limit };
             match handshake::dial(reachable(address), &self.secret, limit) {
-                Ok(wire) => return Ok(Ok(wire)),
+                Ok(wire) => {
+                    return Ok(wire
+                        .socket()
+                        .local_addr()
+                        .map(|own| (wire, listening_ip(name, own.ip()))));
+                }
                 Err(Refusal::WrongSecret) => {
-                    return Err(CollectiveError::WrongSecret { address: self.address.clone() });
+                    return Err(CollectiveError::WrongSecret { address: name.into() });
                 }
                 Err(refusal) if is_taken && self.stays_taken(&refusal) => {
                     let cause = format!(
                         "port {} is taken ({refusal}); choose another in BURN_CCL_ADDR",
                         address.port()
                     );
-                    return Err(CollectiveError::system(
-                        format!("listen on {}", self.address),
-                        cause,
-                    ));
+                    return Err(CollectiveError::system(format!("listen on {name}"), cause));
                 }
                 Err(Refusal::Io(error)) => cause = error,
                 Err(refusal) => {
-                    return Err(CollectiveError::system(
-                        format!("join at {}", self.address),
-                        refusal,
-                    ));
+                    return Err(CollectiveError::system(format!("join at {name}"), refusal));
                 }
             }
         }
@@ -119,12 +188,12 @@ impl Rendezvous {
     /// An orchestrator that is just stopping hangs up too, but frees the port a moment later.
     fn stays_taken(&mut self, refusal: &Refusal) -> bool {
         let hung_up = matches!(refusal, Refusal::Io(error) if error.kind() != ErrorKind::TimedOut);
-        !hung_up || self.taken_since.get_or_insert_with(Instant::now).elapsed() > IDENTIFY
+        !hung_up || self.refused_since.get_or_insert_with(Instant::now).elapsed() > IDENTIFY
     }
 
     /// Returns whether something else on this host holds the port.
-    fn try_to_host(&mut self, address: SocketAddr) -> Result<bool> {
-        let address = SocketAddr::new(self.listening_ip(address.ip()), address.port());
+    fn try_to_host(&mut self, name: &str, address: SocketAddr) -> Result<bool> {
+        let address = SocketAddr::new(listening_ip(name, address.ip()), address.port());
         let serve =
             |listener| Orchestrator::on(listener, self.secret.clone(), Some(self.job.clone()));
         match TcpListener::bind(address).and_then(serve) {
@@ -138,18 +207,19 @@ impl Rendezvous {
         }
         Ok(false)
     }
+}
 
-    /// Where to listen, given the address by which this host reaches the meeting point.
-    ///
-    /// Many systems resolve their own name to loopback while other hosts get the real address.
-    /// Only then is every interface opened.
-    pub(super) fn listening_ip(&self, own: IpAddr) -> IpAddr {
-        let is_host_name =
-            self.address.parse::<SocketAddr>().is_err() && !self.address.starts_with("localhost:");
-        match own {
-            IpAddr::V4(ip) if ip.is_loopback() && is_host_name => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(ip) if ip.is_loopback() && is_host_name => Ipv6Addr::UNSPECIFIED.into(),
-            _ => own,
-        }
+/// Where to listen, given the address by which this host reaches the meeting point `name`.
+///
+/// Many systems resolve their own name to loopback while other hosts get the real address. Only
+/// then, or if `name` asks for it, is every interface opened.
+fn listening_ip(name: &str, own: IpAddr) -> IpAddr {
+    let is_public = name
+        .parse()
+        .map_or(!name.starts_with("localhost:"), |it: SocketAddr| it.ip().is_unspecified());
+    match own {
+        IpAddr::V4(ip) if ip.is_loopback() && is_public => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(ip) if ip.is_loopback() && is_public => Ipv6Addr::UNSPECIFIED.into(),
+        _ => own,
     }
 }

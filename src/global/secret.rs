@@ -73,6 +73,11 @@ impl Secret {
     }
 }
 
+/// Never 0.
+pub(crate) fn random_id() -> Result<u64> {
+    Ok(u64::from_le_bytes(random()?) | 1)
+}
+
 pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)

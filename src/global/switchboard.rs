@@ -10,12 +10,13 @@ use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::acceptor::Acceptor;
-use super::handshake;
+use super::handshake::{self, Refusal};
 use super::orchestrator::Orchestrator;
 use super::rendezvous::Rendezvous;
 use super::secret::Secret;
+use super::succession::Standing;
 use super::wire::Wire;
-use crate::link::Queue;
+use crate::link::{MOST_RAILS, Queue};
 use crate::rank::Rank;
 
 /// What a data connection is for. `from` dials.
@@ -27,9 +28,13 @@ pub struct Purpose {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Greeting {
-    purpose: Purpose,
-    encrypted: bool,
+enum Greeting {
+    Data {
+        purpose: Purpose,
+        encrypted: bool,
+    },
+    /// Answered with the node's [`Standing`].
+    Inquiry,
 }
 
 #[derive(Default)]
@@ -37,6 +42,7 @@ struct Mailbox {
     /// `None` once the rank has collected it.
     calls: Mutex<HashMap<Purpose, Option<Wire>>>,
     rung: Condvar,
+    standing: Mutex<Standing>,
 }
 
 pub(crate) struct Switchboard {
@@ -44,6 +50,8 @@ pub(crate) struct Switchboard {
     addresses: Vec<SocketAddr>,
     secret: Secret,
     encrypts: bool,
+    /// How long a peer gets to take a call.
+    patience: Duration,
     mailbox: Arc<Mailbox>,
     acceptor: Acceptor,
 }
@@ -55,6 +63,7 @@ impl Switchboard {
         addresses: Vec<SocketAddr>,
         secret: Secret,
         encrypts: bool,
+        timeout: Duration,
     ) -> io::Result<Self> {
         let mailbox = Arc::new(Mailbox::default());
         let (inbox, size) = (mailbox.clone(), addresses.len());
@@ -62,11 +71,15 @@ impl Switchboard {
             listener,
             secret.clone(),
             move |mut wire: Wire, greeting: Greeting| {
-                let Greeting { purpose, encrypted } = greeting;
+                let Greeting::Data { purpose, encrypted } = greeting else {
+                    let standing = inbox.standing.lock().clone();
+                    return drop(wire.writer.send(&standing));
+                };
                 // The lock makes the connection visible to its rank before the caller can go on.
                 let mut calls = inbox.calls.lock();
-                let is_new =
-                    purpose.from.max(purpose.to).index() < size && !calls.contains_key(&purpose);
+                let is_new = purpose.from.max(purpose.to).index() < size
+                    && !matches!(purpose.queue, Queue::Collectives(rail) if usize::from(rail) >= MOST_RAILS)
+                    && !calls.contains_key(&purpose);
                 if is_new
                     && wire.writer.send(&()).and_then(|()| prepare(&mut wire, encrypted)).is_ok()
                 {
@@ -75,7 +88,14 @@ impl Switchboard {
                 }
             },
         )?;
-        Ok(Self { addresses, secret, encrypts, mailbox, acceptor })
+        Ok(Self {
+            addresses,
+            secret,
+            encrypts,
+            patience: timeout.min(handshake::DEADLINE),
+            mailbox,
+            acceptor,
+        })
     }
 
     /// Starts an orchestrator for a subgroup, where this group's ranks can reach it.
@@ -92,14 +112,42 @@ impl Switchboard {
         Rendezvous::new(address.to_string(), self.secret.clone(), String::new(), false)
     }
 
+    pub fn set_standing(&self, standing: Standing) {
+        *self.mailbox.standing.lock() = standing;
+    }
+
+    /// The standing of the process that has `rank`.
+    pub fn inquire(&self, rank: Rank, limit: Duration) -> Standing {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let answer = handshake::dial(self.addresses[rank.index()], &self.secret, limit).and_then(
+            |mut wire| {
+                wire.socket().set_read_timeout(Some(limit))?;
+                wire.writer.send(&Greeting::Inquiry)?;
+                Ok(wire.reader.receive()?)
+            },
+        );
+        match answer {
+            Ok(standing) => standing,
+            // It is just dying, or overrun. The next inquiry will tell.
+            Err(Refusal::Io(error))
+                if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) =>
+            {
+                Standing::Busy
+            }
+            Err(Refusal::Io(error)) if error.kind() != ConnectionRefused => Standing::Silent,
+            // Nothing has its port, or something else does.
+            Err(_) => Standing::Gone,
+        }
+    }
+
     pub(super) fn dial(&self, purpose: Purpose) -> io::Result<Wire> {
         let address = self.addresses[purpose.to.index()];
         let mut wire =
-            handshake::dial(address, &self.secret, handshake::DEADLINE).map_err(|refusal| {
+            handshake::dial(address, &self.secret, self.patience).map_err(|refusal| {
                 io::Error::other(format!("cannot connect to {address}: {refusal}"))
             })?;
         let encrypted = self.encrypts && !stays_on_host(&wire)?;
-        wire.writer.send(&Greeting { purpose, encrypted })?;
+        wire.writer.send(&Greeting::Data { purpose, encrypted })?;
         wire.reader.receive::<()>()?;
         prepare(&mut wire, encrypted)?;
         Ok(wire)
@@ -131,7 +179,7 @@ fn prepare(wire: &mut Wire, encrypted: bool) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if stays_on_host(wire)? {
         // There is no congestion to control here, and BBR, where it is the default, paces anyway.
-        let _ = socket2::SockRef::from(&**wire.socket()).set_tcp_congestion(b"reno");
+        let _ = socket2::SockRef::from(&***wire.socket()).set_tcp_congestion(b"reno");
     }
     wire.socket().set_nonblocking(true)
 }

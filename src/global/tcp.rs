@@ -17,6 +17,7 @@ use super::switchboard::{Purpose, Switchboard};
 use super::wire::Wire;
 use crate::link::{DEPTH, Envelope, Link, LinkResult, Outgoing, Queue, Role, Trouble};
 use crate::rank::Rank;
+use crate::strategies::Topology;
 
 const HEAD: usize = size_of::<Envelope>();
 
@@ -57,12 +58,13 @@ impl TcpLink {
     pub fn new(
         switchboard: Arc<Switchboard>,
         rank: Rank,
-        size: usize,
+        topology: &Topology,
         queue: Queue,
         is_receiver: bool,
     ) -> Self {
         // A thousandth more covers envelopes and encryption.
-        let capacity = DEPTH * crate::link::largest_message(size) / 1000 * 1001;
+        let capacity = DEPTH * crate::link::largest_message(topology.size()) / 1000 * 1001;
+        let size = topology.endpoints();
         let connections = (0..size).map(|_| None).collect();
         Self {
             switchboard,
@@ -77,7 +79,7 @@ impl TcpLink {
 
     fn dials(&self, peer: Rank) -> bool {
         match self.queue {
-            Queue::Collectives => self.rank < peer,
+            Queue::Collectives(_) => self.rank < peer,
             Queue::Messages => !self.is_receiver,
         }
     }
@@ -129,7 +131,7 @@ impl Link for TcpLink {
         let Some(connection) = self.connection(peer, Duration::ZERO) else { return Ok(false) };
         let Connection { wire, head, filled, payload, inbox, is_awaited } = connection;
         let bytes = expected.bytes as usize;
-        if *filled < HEAD + bytes {
+        if *filled < HEAD + bytes || bytes == 0 {
             *payload = landing.unwrap_or_else(|| {
                 inbox.resize(inbox.len().max(bytes + 64), 0);
                 inbox.as_mut_ptr().wrapping_add(inbox.as_ptr().align_offset(64).min(64))
@@ -137,14 +139,28 @@ impl Link for TcpLink {
             // SAFETY: the caller vouches for the landing, and the inbox is long enough.
             let body = unsafe { std::slice::from_raw_parts_mut(*payload, bytes) };
             let rest_of_head = &mut bytemuck::bytes_of_mut(head)[HEAD.min(*filled)..];
-            *filled +=
-                wire.reader.read([rest_of_head, &mut body[filled.saturating_sub(HEAD)..]])?;
+            if *filled < HEAD + bytes {
+                *filled +=
+                    wire.reader.read([rest_of_head, &mut body[filled.saturating_sub(HEAD)..]])?;
+            }
         }
         if *filled >= HEAD && head != expected {
             return Err(Trouble::Unexpected(*head));
         }
         *is_awaited = *filled < HEAD + bytes;
         Ok(!*is_awaited)
+    }
+
+    fn envelope(&mut self, peer: Rank) -> LinkResult<Option<Envelope>> {
+        let Some(open) = self.connection(peer, Duration::ZERO) else { return Ok(None) };
+        if open.filled < HEAD {
+            open.filled += open
+                .wire
+                .reader
+                .read([&mut bytemuck::bytes_of_mut(&mut open.head)[open.filled..], &mut []])?;
+        }
+        open.is_awaited = open.filled < HEAD;
+        Ok((!open.is_awaited).then_some(open.head))
     }
 
     fn peek(&mut self, peer: Rank, _: Role) -> LinkResult<*const u8> {
@@ -200,7 +216,7 @@ impl Link for TcpLink {
             self.behind.iter().filter_map(|&peer| Some((connection(peer)?, PollFlags::OUT)));
         let mut events: SmallVec<[_; 16]> = writable
             .chain(readable)
-            .map(|(open, flags)| PollFd::new(&**open.wire.socket(), flags))
+            .map(|(open, flags)| PollFd::new(&***open.wire.socket(), flags))
             .collect();
         if !events.is_empty() {
             let _ = poll(&mut events, limit.try_into().ok().as_ref());

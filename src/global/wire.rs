@@ -12,6 +12,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use snow::StatelessTransportState;
 
+use super::fork::Uninherited;
+
+pub type Socket = Arc<Uninherited<TcpStream>>;
+
 const TAG: usize = 16;
 const LARGEST_RECORD: usize = u16::MAX as usize;
 /// The roster of the largest group takes under 6 MiB.
@@ -30,7 +34,7 @@ struct Cipher {
 }
 
 pub struct Reader {
-    socket: Arc<TcpStream>,
+    socket: Socket,
     cipher: Option<Cipher>,
     /// How much of the cipher's record has been received.
     filled: usize,
@@ -39,7 +43,7 @@ pub struct Reader {
 }
 
 pub struct Writer {
-    socket: Arc<TcpStream>,
+    socket: Socket,
     cipher: Option<Cipher>,
     /// What the socket would not take.
     backlog: VecDeque<u8>,
@@ -47,7 +51,7 @@ pub struct Writer {
 
 impl Wire {
     pub fn new(socket: TcpStream, keys: StatelessTransportState) -> Self {
-        let (socket, keys) = (Arc::new(socket), Arc::new(keys));
+        let (socket, keys) = (Arc::new(Uninherited::new(socket)), Arc::new(keys));
         let cipher =
             || Some(Cipher { keys: keys.clone(), nonce: 0, record: Vec::new(), plain: Vec::new() });
         Self {
@@ -56,7 +60,7 @@ impl Wire {
         }
     }
 
-    pub fn socket(&self) -> &Arc<TcpStream> {
+    pub fn socket(&self) -> &Socket {
         &self.reader.socket
     }
 
@@ -83,7 +87,7 @@ impl Reader {
     pub fn read(&mut self, parts: [&mut [u8]; 2]) -> io::Result<usize> {
         if self.cipher.is_none() {
             let mut parts = parts.map(IoSliceMut::new);
-            return progress(|| (&*self.socket).read_vectored(&mut parts));
+            return progress(|| (&**self.socket).read_vectored(&mut parts));
         }
         let mut total = 0;
         for mut part in parts {
@@ -113,7 +117,7 @@ impl Reader {
                 break end;
             }
             grow(&mut cipher.record, end);
-            match progress(|| (&*self.socket).read(&mut cipher.record[self.filled..end]))? {
+            match progress(|| (&**self.socket).read(&mut cipher.record[self.filled..end]))? {
                 0 => return Ok(false),
                 bytes => self.filled += bytes,
             }
@@ -168,7 +172,8 @@ impl Writer {
                 first
             } else {
                 cipher.plain.clear();
-                cipher.plain.extend(head.iter().chain(first));
+                cipher.plain.extend_from_slice(head);
+                cipher.plain.extend_from_slice(first);
                 &cipher.plain
             };
             grow(&mut cipher.record, plain.len() + TAG);

@@ -74,18 +74,27 @@ impl Carrier for OnDevice {
         let id = self.device.to_id();
         #[cfg(feature = "cuda")]
         let uuid = cuda::uuid(&self.device).map_err(|error| device_error(comm, error))?;
+        #[cfg(feature = "cuda")]
+        let is_settled = cuda::prepare(comm, self)?;
         #[cfg(not(feature = "cuda"))]
         let uuid = [0; 16];
         let own = Offer { device: [u32::from(id.type_id) + 1, id.index_id.into()], uuid };
         let offers = own.exchange(comm, call)?.filter(|offers| !offers.contains(&Offer::zeroed()));
-        let Some(offers) = offers else {
+        // Only the executor can run a plan.
+        let Some(offers) = offers.filter(|_| !comm.is_bound_to_plan()) else {
             return staged::carry(comm, call, self, staged::Pace::AtOnce);
         };
         if comm.topology().is_one_process() && offers.iter().all(|offer| *offer == own) {
             return together::carry(comm, call, self);
         }
         #[cfg(feature = "cuda")]
-        if cuda::carry(comm, call, self, &Vec::from_iter(offers.iter().map(|offer| offer.uuid)))? {
+        if cuda::carry(
+            comm,
+            call,
+            self,
+            &Vec::from_iter(offers.iter().map(|offer| offer.uuid)),
+            is_settled,
+        )? {
             return Ok(());
         }
         staged::carry(comm, call, self, staged::Pace::InBlocks)

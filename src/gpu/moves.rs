@@ -22,7 +22,7 @@ impl Transfers {
             (Broadcast(root) | Scatter(root), _) if root != Rank::new(from) => 0..0,
             (Reduce(root) | Gather(root), _) if root != Rank::new(to) => 0..0,
             (_, Cut::Whole(bytes)) => 0..bytes,
-            (pattern, Cut::Blocks { input, output, .. }) => {
+            (pattern, Cut::Blocks { input, output, .. } | Cut::Ragged { input, output, .. }) => {
                 let block = match pattern {
                     AllGather | Gather(_) => from,
                     AllToAll if !is_sender => from,

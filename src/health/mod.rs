@@ -3,19 +3,21 @@
 //! Ranks publish [`Notice`]s here, and the orchestrator relays them between processes. A rank that
 //! waits asks this module whether waiting still makes sense.
 
+mod activity;
 mod recorder;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::activity::Activity;
 pub(crate) use self::recorder::Recorder;
-use crate::error::CollectiveError;
+use crate::error::{CollectiveError, list};
 use crate::rank::Rank;
 use crate::signature::Signature;
 
@@ -38,6 +40,26 @@ pub(crate) enum Notice {
     /// A rank has been waiting for a while. Ranks in different calls may never exchange a message,
     /// so this is how they find out.
     Waiting { rank: Rank, call: CallNumber, signature: Signature, awaited: Rank },
+    /// A process waits to be admitted.
+    Knock,
+    /// Somebody asks what the ranks are doing.
+    Inquiry,
+    /// One process's answer, which goes no further than the orchestrator.
+    Activities(Vec<Activity>),
+}
+
+#[derive(Clone, Copy)]
+struct Wait {
+    call: CallNumber,
+    signature: Signature,
+    awaited: Rank,
+    reported: Instant,
+}
+
+impl Wait {
+    fn is_recent(&self) -> bool {
+        self.reported.elapsed() < REPORT_PERIOD + REPORT_PERIOD / 4
+    }
 }
 
 impl Notice {
@@ -52,7 +74,7 @@ struct State {
     /// In order of arrival, which puts a cause before its consequences.
     faults: Vec<(CallNumber, CollectiveError)>,
     left: HashMap<Rank, CallNumber>,
-    waiting: HashMap<Rank, (Rank, Instant)>,
+    waiting: HashMap<Rank, Wait>,
 }
 
 type Uplink = Box<dyn Fn(&Notice) + Send + Sync>;
@@ -62,6 +84,7 @@ pub(crate) struct Health {
     first_doomed: CachePadded<AtomicU64>,
     state: Mutex<State>,
     recorders: Vec<(Rank, CachePadded<Recorder>)>,
+    has_newcomers: AtomicBool,
     uplink: OnceLock<Uplink>,
 }
 
@@ -72,6 +95,7 @@ impl Health {
             first_doomed: CachePadded::new(AtomicU64::new(CallNumber::MAX)),
             state: Mutex::default(),
             recorders: ranks.iter().map(|&rank| (rank, CachePadded::default())).collect(),
+            has_newcomers: AtomicBool::new(false),
             uplink: OnceLock::new(),
         }
     }
@@ -119,10 +143,39 @@ impl Health {
                 self.first_doomed.fetch_min(calls.saturating_add(1), Ordering::Release);
             }
             Notice::Waiting { rank, call, signature, awaited } => {
-                state.waiting.insert(rank, (awaited, Instant::now()));
+                state
+                    .waiting
+                    .insert(rank, Wait { call, signature, awaited, reported: Instant::now() });
                 drop(state);
                 self.compare(call, (rank, signature));
             }
+            Notice::Knock => self.has_newcomers.store(true, Ordering::Relaxed),
+            Notice::Inquiry => {
+                let activity = |(rank, log): &(Rank, CachePadded<Recorder>)| {
+                    let (newest, is_in_call) = (log.calls(), log.is_in_call());
+                    let is_current = |wait: &&Wait| {
+                        wait.is_recent() && (wait.call == 0 || is_in_call && wait.call == newest)
+                    };
+                    Activity {
+                        rank: *rank,
+                        calls: (1..=newest)
+                            .rev()
+                            .take(4)
+                            .filter_map(|call| Some((call, log.get(call)?)))
+                            .collect(),
+                        is_in_call,
+                        awaits: state
+                            .waiting
+                            .get(rank)
+                            .filter(is_current)
+                            .map(|wait| (wait.awaited, wait.signature)),
+                    }
+                };
+                let activities = self.recorders.iter().map(activity).collect();
+                drop(state);
+                self.publish(Notice::Activities(activities));
+            }
+            Notice::Activities(_) => {}
         }
         true
     }
@@ -175,15 +228,42 @@ impl Health {
         Some(CollectiveError::Finished { rank: rank.index(), calls })
     }
 
-    /// Follows who waits for whom, from `awaited` to a rank that is not waiting itself.
-    pub fn straggler(&self, awaited: Rank) -> Rank {
+    pub fn has_newcomers(&self) -> bool {
+        self.has_newcomers.load(Ordering::Relaxed)
+    }
+
+    /// Follows who waits for whom, from `awaited` to a rank that has not been waiting `since` then.
+    pub fn straggler(&self, awaited: Rank, since: Instant) -> Rank {
         let state = self.state.lock();
         let next = |rank: &Rank| {
-            let (awaited, reported) = state.waiting.get(rank)?;
-            (reported.elapsed() < 2 * REPORT_PERIOD).then_some(*awaited)
+            state
+                .waiting
+                .get(rank)
+                .filter(|wait| wait.is_recent() && wait.reported > since)
+                .map(|wait| wait.awaited)
         };
         let chain = std::iter::successors(Some(awaited), next).take(state.waiting.len() + 1);
         chain.last().unwrap_or(awaited)
+    }
+
+    /// A line for each call in which ranks have been waiting `since` then.
+    pub fn who_waits(&self, since: Instant) -> String {
+        let mut calls = BTreeMap::<_, Vec<_>>::new();
+        for (rank, wait) in self
+            .state
+            .lock()
+            .waiting
+            .iter()
+            .filter(|(_, wait)| wait.is_recent() && wait.reported > since)
+        {
+            calls.entry((wait.call, wait.signature.to_string())).or_default().push(rank.index());
+        }
+        let line = |((call, signature), mut ranks): ((CallNumber, String), Vec<usize>)| {
+            ranks.sort_unstable();
+            let number = if call > 0 { format!("call {call}, ") } else { String::new() };
+            format!("\n  waiting in {number}{signature}: {}", list(&ranks))
+        };
+        calls.into_iter().take(16).map(line).collect()
     }
 }
 

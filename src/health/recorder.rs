@@ -10,6 +10,7 @@ const DEPTH: u64 = 64;
 
 pub(crate) struct Recorder {
     calls: AtomicU64,
+    ended: AtomicU64,
     history: AtomicU64,
     entries: [[AtomicU64; 4]; DEPTH as usize],
 }
@@ -18,6 +19,7 @@ impl Default for Recorder {
     fn default() -> Self {
         Self {
             calls: 0.into(),
+            ended: 0.into(),
             history: 0.into(),
             entries: std::array::from_fn(|_| Default::default()),
         }
@@ -40,6 +42,15 @@ impl Recorder {
         }
         self.calls.store(call, Release);
         (call, (history >> 32) as u32)
+    }
+
+    #[inline]
+    pub fn end(&self, call: CallNumber) {
+        self.ended.store(call, Relaxed);
+    }
+
+    pub fn is_in_call(&self) -> bool {
+        self.ended.load(Relaxed) < self.calls()
     }
 
     pub fn calls(&self) -> CallNumber {

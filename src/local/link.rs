@@ -6,7 +6,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Duration;
 
 use super::bell::Armed;
@@ -102,15 +101,15 @@ pub(crate) struct LocalLink {
 unsafe impl Send for LocalLink {}
 
 impl LocalLink {
-    /// The end of `rank` for collectives, or for its messages to or from one `partner`.
-    pub fn new(segment: Arc<Segment>, rank: Rank, partner: Option<Rank>) -> Self {
+    /// The end of `rank` for one rail of collectives, or for its messages to or from one `partner`.
+    pub fn new(segment: Arc<Segment>, rank: Rank, queue: Queue, partner: Option<Rank>) -> Self {
         let mut seats = vec![usize::MAX; segment.ranks().last().map_or(0, |last| last.index() + 1)];
         for (seat, rank) in segment.ranks().iter().enumerate() {
             seats[rank.index()] = seat;
         }
-        let (queue, tiles) = match partner.map(|partner| seats[partner.index()]) {
-            None => (Queue::Collectives, 0..segment.tiles_per_seat()),
-            Some(seat) => (Queue::Messages, seat * DEPTH..(seat + 1) * DEPTH),
+        let tiles = match partner.map(|partner| seats[partner.index()]) {
+            None => 0..segment.tiles_per_seat(),
+            Some(seat) => seat * DEPTH..(seat + 1) * DEPTH,
         };
         let peer = |_| Peer {
             sent: 0,
@@ -165,7 +164,7 @@ impl LocalLink {
     /// Whether `holds` of a peer, looking at its shared counter only if it does not seem to.
     fn check(&mut self, seat: usize, holds: impl Fn(&Peer) -> bool) -> bool {
         holds(&self.peers[seat]) || {
-            self.acknowledge(seat, self.to(seat).released.load(Acquire) as u16);
+            self.acknowledge(seat, self.to(seat).released.seen() as u16);
             holds(&self.peers[seat])
         }
     }
@@ -183,12 +182,10 @@ impl LocalLink {
         Some([name(resting.payload)?, name(reply)?])
     }
 
-    /// Starts to use a peer's own memory. Either this sees that the peer has closed, or the peer's
-    /// `reclaim` sees this and waits for the release.
+    /// Starts to use a peer's own memory.
     fn borrow(&mut self, seat: usize, places: [u64; 2], bytes: usize) -> LinkResult<[*mut u8; 2]> {
         self.peers[seat].is_borrowed = true;
-        self.from(seat).borrowing.store(1, SeqCst);
-        if self.segment.station(seat).closed.load(SeqCst) != 0 {
+        if !self.from(seat).borrowing.begin(&self.segment.station(seat).closed) {
             return Err(Trouble::Broken("it has withdrawn from the call".into()));
         }
         match self.segment.heap() {
@@ -243,7 +240,7 @@ impl Link for LocalLink {
         }
         let number = self.peers[seat].received;
         let cell = &self.from(seat).cells[number as usize % DEPTH];
-        if cell.stamp.load(Acquire) != number.wrapping_add(1) {
+        if cell.stamp.seen() != number.wrapping_add(1) {
             return Ok(false);
         }
         // SAFETY: the stamp says that the sender is done with the cell; any bytes are a valid head.
@@ -342,7 +339,7 @@ impl Link for LocalLink {
             let carrier = if is_loan { kind | Carrier::LOAN } else { kind };
             (*body).head = Head { carrier, released: received as u16, envelope: *message.envelope };
         }
-        cell.stamp.store(sent.wrapping_add(1), Release);
+        cell.stamp.pass(sent.wrapping_add(1));
         self.segment.station(seat).bell.ring();
 
         self.peers[seat].sent = sent.wrapping_add(1);
@@ -373,10 +370,10 @@ impl Link for LocalLink {
         let is_awaited = was_borrowed || peer.is_loan || peer.bytes > LARGEST_BATCHED;
         let ring = self.from(seat);
         if was_borrowed {
-            ring.borrowing.store(0, Release);
+            ring.borrowing.end();
         }
         if is_awaited || received % BATCH == 0 {
-            ring.released.store(received, Release);
+            ring.released.pass(received);
             self.segment.station(seat).bell.ring();
         }
     }
@@ -400,14 +397,14 @@ impl Link for LocalLink {
 
     fn is_gone(&self, peer: Rank, _: bool) -> bool {
         let seat = self.seats[peer.index()];
-        self.segment.station(seat).closed.load(Acquire) != 0 || self.segment.has_exited(seat)
+        self.segment.station(seat).closed.is_raised() || self.segment.has_exited(seat)
     }
 
     fn withdraw(&mut self) {
         self.segment.close(self.segment.ranks()[self.seat]);
         for seat in 0..self.peers.len() {
             if std::mem::take(&mut self.peers[seat].is_borrowed) {
-                self.from(seat).borrowing.store(0, Release);
+                self.from(seat).borrowing.end();
             }
         }
     }
@@ -416,7 +413,7 @@ impl Link for LocalLink {
     /// process may be stopped or dead, but can only reach the shared heap, which stays valid.
     fn reclaim(&mut self) {
         for seat in (0..self.peers.len()).filter(|_| self.segment.heap().is_none()) {
-            while self.to(seat).borrowing.load(SeqCst) != 0 {
+            while self.to(seat).borrowing.is_active() {
                 std::thread::yield_now();
             }
         }

@@ -4,6 +4,7 @@ mod bell;
 mod heap;
 mod link;
 mod pool;
+mod protocol;
 mod segment;
 #[cfg_attr(target_os = "linux", path = "system/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "system/other.rs")]

@@ -11,6 +11,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::bell::Bell;
 use super::heap::Heap;
+use super::protocol::{Borrowing, Closed, Turn};
 use super::{FileHandle, MemoryFile, system};
 use crate::link::{DEPTH, Envelope, Queue};
 use crate::rank::Rank;
@@ -25,7 +26,7 @@ const SLACK: usize = 4096;
 #[repr(C, align(256))]
 pub struct Cell {
     /// The message's number plus one, stored last.
-    pub stamp: AtomicU32,
+    pub stamp: Turn<AtomicU32>,
     pub body: UnsafeCell<Body>,
 }
 
@@ -53,17 +54,15 @@ const _: () = assert!(size_of::<Cell>() == 256);
 pub struct Ring {
     pub cells: [Cell; DEPTH],
     /// How many messages the receiver is done with.
-    pub released: CachePadded<AtomicU32>,
-    /// Not zero while the receiver touches the sender's own memory.
-    pub borrowing: CachePadded<AtomicU32>,
+    pub released: CachePadded<Turn<AtomicU32>>,
+    pub borrowing: CachePadded<Borrowing<AtomicU32>>,
 }
 
 /// What others need to know of a rank.
 #[repr(C, align(256))]
 pub struct Station {
     pub bell: Bell,
-    /// Not zero once the rank has failed or left. Its own memory is then out of bounds.
-    pub closed: AtomicU32,
+    pub closed: Closed<AtomicU32>,
 }
 
 pub(crate) struct Segment {
@@ -79,6 +78,7 @@ pub(crate) struct Segment {
 struct Layout {
     seats: usize,
     tile: usize,
+    rails: usize,
 }
 
 impl Layout {
@@ -96,19 +96,23 @@ impl Layout {
 
     /// Ordered pairs of seats, once for each queue.
     fn pairs(self) -> usize {
-        2 * self.seats * self.seats
+        (1 + self.rails) * self.seats * self.seats
     }
 
     fn pair(self, queue: Queue, from: usize, to: usize) -> usize {
-        assert!(from < self.seats && to < self.seats);
-        (queue as usize * self.seats + from) * self.seats + to
+        let queue = match queue {
+            Queue::Messages => 0,
+            Queue::Collectives(rail) => 1 + usize::from(rail),
+        };
+        assert!(queue <= self.rails && from < self.seats && to < self.seats);
+        (queue * self.seats + from) * self.seats + to
     }
 }
 
 impl Segment {
     /// For the threads of one process, with messages of up to `tile` bytes.
-    pub fn private(ranks: Vec<Rank>, tile: usize) -> io::Result<Self> {
-        let layout = Layout { seats: ranks.len(), tile };
+    pub fn private(ranks: Vec<Rank>, tile: usize, rails: usize) -> io::Result<Self> {
+        let layout = Layout { seats: ranks.len(), tile, rails };
         let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon()?.into();
         Ok(Self { map, ranks, layout, shared: None })
     }
@@ -119,9 +123,10 @@ impl Segment {
         ranks: Vec<(Rank, u32)>,
         own: Rank,
         tile: usize,
+        rails: usize,
     ) -> io::Result<Self> {
         let (ranks, pids): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-        let layout = Layout { seats: ranks.len(), tile };
+        let layout = Layout { seats: ranks.len(), tile, rails };
         let file = MemoryFile::open(file, Heap::file_bytes(layout.seats))?;
         let map = file.map(0, layout.bytes())?;
         let heap = Heap::new(file, ranks.binary_search(&own).expect("the rank is on its host"));
@@ -139,7 +144,7 @@ impl Segment {
     /// Tells the others that `rank` will send nothing more, and that its memory is out of bounds.
     pub fn close(&self, rank: Rank) {
         let seat = self.ranks.binary_search(&rank).expect("the rank has a seat");
-        self.station(seat).closed.store(1, std::sync::atomic::Ordering::SeqCst);
+        self.station(seat).closed.raise();
     }
 
     pub(super) fn has_exited(&self, seat: usize) -> bool {

@@ -11,6 +11,7 @@ use super::PeerId;
 use crate::communicator::{Communicator, Seats};
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
+use crate::global::Role;
 
 /// How long a mistake is held against a registration that is, or is about to be, under way.
 const MEMORY: Duration = Duration::from_secs(2);
@@ -129,7 +130,7 @@ impl Table {
         let seats = Seats::Counted(gathering.devices.keys().map(|id| id.0).collect());
         let formed = MutexGuard::unlocked(lobby, || {
             let interruption = || outcome.get()?.clone().err();
-            Communicator::form(config.settings()?, config.launch()?, seats, &interruption)
+            Communicator::found(&config, Role::Founder, seats, &interruption)
         });
         // Unless it was reset meanwhile.
         if let Some(gathering) = lobby.gathering.take_if(|it| Arc::ptr_eq(&it.outcome, &outcome)) {

@@ -1,8 +1,11 @@
 //! The strategies that a user can ask for.
 
+use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+
+use super::recipe::Pattern;
 
 /// How an all-reduce moves its data. The choice changes speed, and the order in which floats are
 /// summed.
@@ -147,6 +150,37 @@ parse_by_name!(BroadcastStrategy {
 }, Self::Tree);
 parse_by_name!(BlockStrategy { "auto" => Self::Auto, "direct" => Self::Direct, "ring" => Self::Ring });
 
+impl Strategy {
+    /// The strategy of this name, if `pattern` has it.
+    pub(super) fn of(pattern: Pattern, name: &str) -> Result<Self, String> {
+        match pattern {
+            Pattern::AllReduce => name.parse(),
+            Pattern::Reduce(_) => name.parse::<ReduceStrategy>().map(Self::from),
+            Pattern::Broadcast(_) => name.parse::<BroadcastStrategy>().map(Self::from),
+            Pattern::AllGather | Pattern::ReduceScatter => {
+                name.parse::<BlockStrategy>().map(Self::from)
+            }
+            _ if matches!(name, "auto" | "direct") => Ok(Self::OneShot),
+            _ => Err(format!("`{name}` is not one of auto, direct")),
+        }
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::Centralized => "centralized",
+            Self::Tree(arity) => return write!(f, "tree:{arity}"),
+            Self::Ring => "ring",
+            Self::HalvingDoubling => "halving-doubling",
+            Self::OneShot => "one-shot",
+            Self::TwoShot => "two-shot",
+            Self::Hierarchical => "hierarchical",
+        })
+    }
+}
+
 /// One collective's strategy for the whole group, and for each level where that leaves it open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Levels {
@@ -164,6 +198,21 @@ pub(crate) struct Preferences {
 }
 
 impl Preferences {
+    pub(super) fn of(&self, pattern: Pattern) -> Levels {
+        match pattern {
+            Pattern::AllReduce => self.all_reduce,
+            Pattern::Reduce(_) => self.reduce,
+            Pattern::Broadcast(_) => self.broadcast,
+            Pattern::AllGather | Pattern::ReduceScatter => self.blocks,
+            _ => Levels::default(),
+        }
+    }
+
+    /// Whether the user has left the choice for `pattern` to us.
+    pub(super) fn is_open(&self, pattern: Pattern) -> bool {
+        self.of(pattern) == Levels::default()
+    }
+
     /// Each choice, under the name that an error calls it by.
     pub fn named(&self) -> impl Iterator<Item = (String, Strategy)> {
         let collectives = [

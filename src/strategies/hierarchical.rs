@@ -43,7 +43,7 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
             (None, _) => direct::all_gather(&mut plan, team, &shares, Output),
         }
     }
-    Plan { chunks: lanes * width, widest, steps: plan.steps }
+    Plan::new(lanes * width, widest, plan.steps)
 }
 
 /// A tree over one leader a host, each with its host's tree beneath it.

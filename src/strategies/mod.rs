@@ -1,26 +1,36 @@
 //! Algorithms as data: each strategy is a pure function from a rank list to a [`Plan`].
 //!
-//! Nothing here does I/O or touches a buffer. [`select`] picks a [`Recipe`] for a call, and
-//! [`Recipe::plan`] writes one rank's steps for it.
+//! Nothing here does I/O or touches a buffer. The [`Catalog`] makes a [`Choice`] for a call, and
+//! writes one rank's steps for it.
 
 #![forbid(unsafe_code)]
 
+mod aggregated;
+mod catalog;
 mod choice;
 mod direct;
 mod halving_doubling;
 mod hierarchical;
+mod loaded;
 mod plan;
 mod recipe;
 mod ring;
 mod selector;
+#[cfg(test)]
+mod tests;
 mod topology;
 mod tree;
-#[cfg(test)]
+mod tuning;
 mod verifier;
 
+pub(crate) use catalog::{Catalog, Choice};
 pub(crate) use choice::Preferences;
 pub use choice::{AllReduceStrategy, BlockStrategy, BroadcastStrategy, ReduceStrategy};
+pub use loaded::{Collective, ExecutionPlan, Place, PlanBuilder, Protocol};
 pub(crate) use plan::{Operand, Plan, Span, Step, WINDOW};
-pub(crate) use recipe::{Pattern, Recipe};
-pub(crate) use selector::{Request, select};
-pub(crate) use topology::{Place, Topology};
+pub(crate) use recipe::Pattern;
+pub(crate) use selector::Request;
+pub(crate) use topology::{Seat, Topology};
+pub(crate) use tuning::Rule;
+pub use tuning::TuningTable;
+pub use verifier::Transfer;

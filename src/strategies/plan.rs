@@ -28,11 +28,23 @@ impl Span {
     }
 }
 
+impl std::fmt::Display for Span {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.count {
+            0 => f.write_str("a signal"),
+            1 => write!(f, "chunk {}", self.start),
+            _ => write!(f, "chunks {:?}", self.chunks()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operand {
     /// The caller's input. Never written, but the same memory as the output in a call in place.
     Input,
     Output,
+    /// A slot that holds the chunks of the last step that wrote it.
+    Scratch(u32),
     /// The next message from or to a peer.
     Peer(Rank),
     /// As a destination, a message that the peer answers with [`Reply`](Self::Reply). As a source,
@@ -46,7 +58,7 @@ pub(crate) enum Operand {
 impl Operand {
     pub fn peer(self) -> Option<Rank> {
         match self {
-            Self::Input | Self::Output => None,
+            Self::Input | Self::Output | Self::Scratch(_) => None,
             Self::Peer(rank) | Self::Loan(rank) | Self::Reply(rank) => Some(rank),
         }
     }
@@ -75,7 +87,18 @@ pub(crate) struct Plan {
     pub chunks: usize,
     /// No step of any rank spans more chunks than this.
     pub widest: usize,
+    /// How many scratch slots there are.
+    pub scratch: usize,
     pub steps: Vec<Step>,
+}
+
+impl Plan {
+    pub fn new(chunks: usize, widest: usize, steps: Vec<Step>) -> Self {
+        let slots =
+            |operand| if let Operand::Scratch(slot) = operand { slot as usize + 1 } else { 0 };
+        let scratch = steps.iter().flat_map(Step::operands).map(slots).max().unwrap_or(0);
+        Self { chunks, widest, scratch, steps }
+    }
 }
 
 /// The ranks that run a generator together, as one of them sees it.

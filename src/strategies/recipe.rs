@@ -5,7 +5,7 @@ use super::plan::Operand::{Input, Output, Peer};
 use super::plan::{Builder, Plan, Span, Team, Terms};
 use super::topology::Topology;
 use super::tree::Node;
-use super::{direct, halving_doubling, hierarchical, ring};
+use super::{aggregated, direct, halving_doubling, hierarchical, ring};
 use crate::rank::Rank;
 
 /// Who ends up with what.
@@ -21,9 +21,47 @@ pub(crate) enum Pattern {
     Scatter(Rank),
     Send(Rank),
     Receive(Rank),
+    /// An aggregation server's part in an all-reduce.
+    Aggregate,
 }
 
 impl Pattern {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce | Self::Aggregate => "all_reduce",
+            Self::Reduce(_) => "reduce",
+            Self::Broadcast(_) => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Gather(_) => "gather",
+            Self::Scatter(_) => "scatter",
+            Self::Send(_) => "send",
+            Self::Receive(_) => "receive",
+        }
+    }
+
+    pub fn root(self) -> Option<Rank> {
+        match self {
+            Self::Reduce(root)
+            | Self::Broadcast(root)
+            | Self::Gather(root)
+            | Self::Scatter(root) => Some(root),
+            _ => None,
+        }
+    }
+
+    pub fn has_blocks(self) -> bool {
+        matches!(
+            self,
+            Self::AllGather
+                | Self::ReduceScatter
+                | Self::AllToAll
+                | Self::Gather(_)
+                | Self::Scatter(_)
+        )
+    }
+
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce(_) | Self::ReduceScatter)
     }
@@ -33,7 +71,17 @@ impl Pattern {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Algorithm {
     Flat(Strategy),
-    Hierarchical { local: Strategy, global: Strategy },
+    Hierarchical {
+        local: Strategy,
+        global: Strategy,
+    },
+    /// Through the servers. With `single_step`, no host sums its ranks' terms first.
+    Aggregated {
+        layers: usize,
+        single_step: bool,
+    },
+    /// The catalog's plan of this number.
+    Loaded(usize),
 }
 
 /// All that a plan depends on, besides the topology.
@@ -50,33 +98,45 @@ impl Recipe {
     /// others, so that no mismatch escapes it. Rooted plans get signals where their data does not
     /// see to that.
     pub fn plan(self, topology: &Topology, rank: Rank) -> Plan {
+        let (flat, local, global) = match (self.pattern, self.algorithm) {
+            (Pattern::Aggregate, Algorithm::Aggregated { single_step, .. }) => {
+                return aggregated::server(topology, 0..1, 1, single_step);
+            }
+            (_, Algorithm::Aggregated { layers, single_step }) => {
+                return aggregated::worker(topology, rank, layers, single_step);
+            }
+            (_, Algorithm::Flat(strategy)) => (Some(strategy), strategy, strategy),
+            (_, Algorithm::Hierarchical { local, global }) => (None, local, global),
+            (_, Algorithm::Loaded(_)) => unreachable!("the catalog has those"),
+        };
         let ranks = topology.by_host();
         let team = Team::of(&ranks, rank).expect("the rank is in the group");
         let position = |rank| Team::of(&ranks, rank).expect("the root is in the group").me;
         let blocks: Vec<_> = ranks.iter().map(|rank| Span::chunk(rank.index())).collect();
-        let tree = |root| match self.algorithm {
-            Algorithm::Flat(strategy) => Node::new(team, position(root), strategy),
-            Algorithm::Hierarchical { local, global } => {
-                hierarchical::tree(topology, rank, root, local, global)
-            }
+        let tree = |root| match flat {
+            Some(strategy) => Node::new(team, position(root), strategy),
+            None => hierarchical::tree(topology, rank, root, local, global),
         };
         let (size, whole) = (team.size(), Span::chunk(0));
-        let is = |strategy| self.algorithm == Algorithm::Flat(strategy);
+        let is = |strategy| flat == Some(strategy);
 
         let mut builder = Builder::default();
         let plan = &mut builder;
         let (mut chunks, mut widest) = (size, 1);
         match self.pattern {
-            Pattern::AllReduce => match self.algorithm {
-                Algorithm::Flat(strategy) => {
-                    (chunks, widest) = all_reduce_shape(strategy, size);
-                    let span = Span { start: 0, count: chunks };
-                    flat_all_reduce(plan, team, strategy, span, Terms::WHOLE);
-                }
-                Algorithm::Hierarchical { local, global } => {
+            Pattern::AllReduce | Pattern::Aggregate => {
+                let Some(strategy) = flat else {
                     return hierarchical::all_reduce(topology, rank, local, global);
-                }
-            },
+                };
+                (chunks, widest) = all_reduce_shape(strategy, size);
+                flat_all_reduce(
+                    plan,
+                    team,
+                    strategy,
+                    Span { start: 0, count: chunks },
+                    Terms::WHOLE,
+                );
+            }
             Pattern::Reduce(root) if is(Strategy::TwoShot) => {
                 direct::two_shot_reduce(plan, team, &blocks, root);
             }
@@ -119,7 +179,7 @@ impl Recipe {
                 plan.copy(whole, Peer(peer), [Output]);
             }
         }
-        Plan { chunks, widest, steps: builder.steps }
+        Plan::new(chunks, widest, builder.steps)
     }
 }
 

@@ -1,69 +1,118 @@
 //! Picks a strategy by latency + bytes / bandwidth, from data that all ranks share.
 
+use super::choice::Preferences;
 use super::choice::Strategy::{self, *};
-use super::choice::{Levels, Preferences};
 use super::halving_doubling::core_size;
-use super::recipe::{Algorithm, Pattern, Recipe};
+use super::plan::Plan;
+use super::recipe::{Algorithm, Pattern};
 use super::topology::Topology;
 
 /// What the choice depends on. Equal on all ranks that make the same call.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Request {
     pub pattern: Pattern,
     /// The size of the whole data, with all blocks together.
     pub bytes: usize,
     /// Whether all terms must meet in one step.
     pub single_step: bool,
+    /// Whether all blocks are equal, if there are any.
+    pub is_even: bool,
 }
 
-pub(crate) fn select(request: Request, topology: &Topology, preferences: &Preferences) -> Recipe {
-    let pattern = request.pattern;
-    let (levels, candidates): (Levels, &[Strategy]) = match pattern {
-        Pattern::AllReduce => (
-            preferences.all_reduce,
-            &[OneShot, TwoShot, Centralized, Tree(4), HalvingDoubling, Ring],
-        ),
-        Pattern::Reduce(_) => (preferences.reduce, &[Centralized, TwoShot, Tree(4), Tree(1)]),
-        Pattern::Broadcast(_) => (preferences.broadcast, &[Centralized, Tree(4), Tree(1)]),
-        Pattern::AllGather | Pattern::ReduceScatter => (preferences.blocks, &[OneShot, Ring]),
-        _ => return Recipe { pattern, algorithm: Algorithm::Flat(OneShot) },
+impl Request {
+    fn allows(self, strategy: Strategy) -> bool {
+        match strategy {
+            Auto | Hierarchical => false,
+            Centralized | OneShot | TwoShot => true,
+            _ => !self.single_step,
+        }
+    }
+}
+
+/// The strategies of one level that `Auto` considers.
+pub fn flat(request: Request) -> impl Iterator<Item = Strategy> {
+    let all: &[Strategy] = match request.pattern {
+        Pattern::AllReduce => &[OneShot, TwoShot, Centralized, Tree(4), HalvingDoubling, Ring],
+        Pattern::Reduce(_) => &[Centralized, TwoShot, Tree(4), Tree(1)],
+        Pattern::Broadcast(_) => &[Centralized, Tree(4), Tree(1)],
+        Pattern::AllGather | Pattern::ReduceScatter => &[OneShot, Ring],
+        _ => &[OneShot],
     };
-    let hosts = topology.hosts().len();
-    let is_flat = hosts == 1 || hosts == topology.size();
-    let has_levels = !is_flat
+    all.iter().copied().filter(move |&strategy| request.allows(strategy))
+}
+
+/// The built-in algorithm for a call, and its time in nanoseconds.
+pub fn built_in(
+    request: Request,
+    topology: &Topology,
+    preferences: &Preferences,
+) -> (Algorithm, f64) {
+    let (pattern, levels, hosts) =
+        (request.pattern, preferences.of(request.pattern), topology.hosts().len());
+    if pattern == Pattern::Aggregate {
+        return (Algorithm::Aggregated { layers: 1, single_step: request.single_step }, 0.0);
+    }
+    let has_levels = (2..topology.size()).contains(&hosts)
         && !request.single_step
         && matches!(levels.whole, Auto | Hierarchical)
-        && !matches!(pattern, Pattern::AllGather | Pattern::ReduceScatter);
+        && matches!(pattern, Pattern::AllReduce | Pattern::Reduce(_) | Pattern::Broadcast(_));
 
-    let allowed = |strategy: &Strategy| match strategy {
-        Auto | Hierarchical => false,
-        Centralized | OneShot => true,
-        // As a level, a reduce is a tree.
-        TwoShot => !has_levels || pattern == Pattern::AllReduce,
-        _ => !request.single_step,
+    // As a level, a reduce is a tree.
+    let allowed = |&it: &Strategy| {
+        request.allows(it) && (it != TwoShot || !has_levels || pattern == Pattern::AllReduce)
     };
     let choose = |wishes: &[Strategy], medium: Medium, ranks: usize| {
-        let time = |strategy| medium.time(request, strategy, ranks, topology.is_crowded());
-        let fastest = || {
-            let candidates = candidates.iter().copied().filter(allowed);
-            candidates.min_by(|&a, &b| time(a).total_cmp(&time(b))).expect("one is always allowed")
-        };
-        wishes.iter().copied().find(allowed).unwrap_or_else(fastest)
+        let timed = |it| (it, medium.time(medium.load(pattern, it, ranks), request, topology));
+        let fastest =
+            || flat(request).filter(allowed).map(timed).min_by(|a, b| a.1.total_cmp(&b.1));
+        wishes
+            .iter()
+            .copied()
+            .find(allowed)
+            .map(timed)
+            .or_else(fastest)
+            .expect("one is always allowed")
     };
-    let memory = if topology.is_one_process() { Medium::THREADS } else { Medium::PROCESSES };
-
-    let algorithm = if has_levels {
+    if has_levels {
         let fullest = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
-        Algorithm::Hierarchical {
-            local: choose(&[levels.local], memory, fullest),
-            global: choose(&[levels.global], Medium::NETWORK, hosts),
-        }
-    } else if hosts == 1 {
-        Algorithm::Flat(choose(&[levels.whole, levels.local], memory, topology.size()))
+        let (local, global) = (
+            choose(&[levels.local], Medium::memory(topology), fullest),
+            choose(&[levels.global], Medium::NETWORK, hosts),
+        );
+        return (Algorithm::Hierarchical { local: local.0, global: global.0 }, local.1 + global.1);
+    }
+    let level = if hosts == 1 { levels.local } else { levels.global };
+    let (strategy, time) =
+        choose(&[levels.whole, level], Medium::slowest(topology), topology.size());
+    (Algorithm::Flat(strategy), time)
+}
+
+/// The way through the aggregation servers, if there is one, and its time.
+pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorithm, f64)> {
+    /// A layer's chunks are at least this long, so that a window of two covers a round trip.
+    const CHUNK: usize = 128 << 10;
+    let (hosts, servers) = (topology.hosts().len(), topology.servers());
+    if request.pattern != Pattern::AllReduce || servers == 0 || hosts == 1 {
+        return None;
+    }
+    let layers = 1 << (request.bytes / servers / CHUNK).clamp(1, 32).ilog2();
+    // Too few servers are the bottleneck themselves. Nothing comes back during the first layer.
+    let volume = (hosts as f64 / servers as f64).max(1.0) * (1.0 + 1.0 / layers as f64);
+    let time =
+        Medium::NETWORK.time(Load::even(2.0, (servers * layers) as f64, volume), request, topology);
+    let fullest =
+        topology.hosts().iter().map(Vec::len).max().filter(|_| !request.single_step).unwrap_or(1);
+    let memory = Medium::memory(topology);
+    let local = if fullest > 1 {
+        memory.time(memory.load(request.pattern, Centralized, fullest), request, topology)
     } else {
-        Algorithm::Flat(choose(&[levels.whole, levels.global], Medium::NETWORK, topology.size()))
+        0.0
     };
-    Recipe { pattern, algorithm }
+    Some((Algorithm::Aggregated { layers, single_step: request.single_step }, time + local))
+}
+
+pub fn time_of(load: Load, request: Request, topology: &Topology) -> f64 {
+    Medium::slowest(topology).time(load, request, topology)
 }
 
 /// The cost of a kind of link, in nanoseconds.
@@ -84,12 +133,39 @@ struct Medium {
 }
 
 /// What a strategy asks of its links. Volumes count whole buffers.
-struct Load {
+#[derive(Clone, Copy)]
+pub struct Load {
     hops: f64,
     /// Messages and volume on the critical path.
     path: (f64, f64),
     /// Messages and volume of the average rank, which count when ranks take turns on a core.
     mean: (f64, f64),
+}
+
+impl Load {
+    fn even(hops: f64, messages: f64, volume: f64) -> Self {
+        Self { hops, path: (messages, volume), mean: (messages, volume) }
+    }
+
+    /// A step that only copies within a rank counts as half a message's volume.
+    pub fn of(plans: &[Plan], hops: usize) -> Self {
+        let each = plans.iter().map(|plan| {
+            plan.steps.iter().fold((0.0, 0.0), |(messages, volume), step| {
+                let peers =
+                    step.operands().filter(|operand| operand.peer().is_some()).count() as f64;
+                (
+                    messages + peers / 2.0,
+                    volume + peers.max(1.0) / 2.0 * step.span.count as f64 / plan.chunks as f64,
+                )
+            })
+        });
+        let (count, zero) = (plans.len() as f64, (0.0_f64, 0.0_f64));
+        Self {
+            hops: hops as f64,
+            path: each.clone().fold(zero, |most, it| (most.0.max(it.0), most.1.max(it.1))),
+            mean: each.fold(zero, |mean, it| (mean.0 + it.0 / count, mean.1 + it.1 / count)),
+        }
+    }
 }
 
 impl Medium {
@@ -103,21 +179,27 @@ impl Medium {
     /// A hop's cost when the receiver must first be given a core.
     const CONTEXT_SWITCH: f64 = 1e3;
 
-    fn time(self, request: Request, strategy: Strategy, ranks: usize, crowded: bool) -> f64 {
-        let load = self.load(request.pattern, strategy, ranks);
-        let (hop, (messages, volume)) =
-            if crowded { (Self::CONTEXT_SWITCH, load.mean) } else { (self.hop, load.path) };
+    fn memory(topology: &Topology) -> Self {
+        if topology.is_one_process() { Self::THREADS } else { Self::PROCESSES }
+    }
+
+    fn slowest(topology: &Topology) -> Self {
+        if topology.hosts().len() == 1 { Self::memory(topology) } else { Self::NETWORK }
+    }
+
+    fn time(self, load: Load, request: Request, topology: &Topology) -> f64 {
+        let (hop, (messages, volume)) = if topology.is_crowded() {
+            (Self::CONTEXT_SWITCH, load.mean)
+        } else {
+            (self.hop, load.path)
+        };
         load.hops * hop + messages * self.message + volume * request.bytes as f64 * self.byte
     }
 
     fn load(self, pattern: Pattern, strategy: Strategy, ranks: usize) -> Load {
         let (others, spread) = (ranks as f64 - 1.0, 1.0 - 1.0 / ranks as f64);
         let incast = if ranks > 2 { self.incast } else { 1.0 };
-        let even = |hops, messages, volume| Load {
-            hops,
-            path: (messages, volume),
-            mean: (messages, volume),
-        };
+        let even = Load::even;
         let phases = if pattern == Pattern::AllReduce { 2.0 } else { 1.0 };
         match (strategy, pattern) {
             // A tenth more, as every rank reduces everything.

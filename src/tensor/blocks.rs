@@ -42,7 +42,7 @@ impl Communicator {
     ) -> Result<(Tensor<D, K>, Vec<usize>)> {
         let signature = self.along::<D>(Signature::new(Collective::AllGather), dim)?;
         let (flat, home) = Flat::of(tensor, self)?;
-        let (whole, lengths) = self.join(signature, Pattern::AllGather, flat, dim)?;
+        let (whole, lengths) = self.gather_along(signature, Pattern::AllGather, flat, dim)?;
         Ok((home.receive(whole), lengths))
     }
 
@@ -56,7 +56,7 @@ impl Communicator {
         let root = self.named("root", root)?;
         let signature = self.along::<D>(Signature::new(Collective::Gather).with_root(root), dim)?;
         let (flat, home) = Flat::of(tensor, self)?;
-        let (whole, _) = self.join(signature, Pattern::Gather(root), flat, dim)?;
+        let (whole, _) = self.gather_along(signature, Pattern::Gather(root), flat, dim)?;
         Ok((root.index() == self.rank()).then(|| home.receive(whole)))
     }
 
@@ -175,7 +175,7 @@ impl Communicator {
             .collect()
     }
 
-    fn join(
+    fn gather_along(
         &self,
         signature: Signature,
         pattern: Pattern,
@@ -207,12 +207,15 @@ impl Communicator {
         let parts: Vec<_> = all.iter().map(part).collect();
         let received: Vec<_> = parts.iter().map(Description::elements).collect();
         let lengths: Vec<_> = parts.iter().map(|part| part.shape[join]).collect();
+        let is_even = all.iter().all(|(whole, lengths)| {
+            *whole == all[0].0 && lengths.iter().all(|length| Some(length) == all[0].1.first())
+        });
         let joined = parts[0].resized(join, total(&lengths));
 
         let (data_type, own) = (own.data_type(), own.led_by(split));
         let mut result = own.blank(&joined.led_by(join), self)?;
         result.fill(Some(&own), None, |view| {
-            self.all_to_all_view(signature.on(data_type, &[]), view, &sent, &received)
+            self.all_to_all_view(signature.on(data_type, &[]), view, &sent, &received, is_even)
         })?;
         if split != join {
             // Each part has arrived with `split` in front, and needs `join` there.

@@ -1,12 +1,17 @@
 //! Picks each rank's device.
 
+use std::collections::BTreeMap;
+
 use burn::tensor::Device;
+use parking_lot::Mutex;
 
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 
+type List = fn() -> Vec<Device>;
+
 /// The backends of this build, each with a way to list its devices.
-const BACKENDS: &[(&str, fn() -> Vec<Device>)] = &[
+const BACKENDS: &[(&str, List)] = &[
     ("cpu", || vec![Device::flex()]),
     #[cfg(feature = "cuda")]
     ("cuda", || Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec()),
@@ -49,13 +54,15 @@ impl Communicator {
         let refuse =
             |why: String| CollectiveError::Config(format!("there is no device `{name}`: {why}"));
         let (backend, index) = name.split_once(':').map_or((name, None), |(a, b)| (a, Some(b)));
-        let Some((_, list)) = BACKENDS.iter().find(|known| known.0 == backend) else {
+        let Some(&(backend, list)) = BACKENDS.iter().find(|known| known.0 == backend) else {
             let names = Vec::from_iter(BACKENDS.iter().map(|known| known.0)).join(", ");
             return Err(refuse(format!(
                 "this build has {names}, and each GPU backend needs its Cargo feature"
             )));
         };
-        let devices = list();
+        // wgpu can fail to open a device while another thread lists them.
+        static LISTS: Mutex<BTreeMap<&str, Vec<Device>>> = Mutex::new(BTreeMap::new());
+        let devices = LISTS.lock().entry(backend).or_insert_with(list).clone();
         let index =
             index.map_or(self.local_rank().checked_rem(devices.len()), |index| index.parse().ok());
         let device = index.and_then(|index| devices.get(index)).cloned();

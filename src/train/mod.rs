@@ -6,10 +6,12 @@
 //! | Do the same in burn-train's `Learner` | `Distribute`, with the feature `train` |
 //! | Give each rank its part of the data | [`Sharding`] |
 //! | Keep one share of the optimizer's state on each rank | [`ShardedOptimizer`] |
+//! | Go on when ranks fail, and let them come back | [`Elastic`] |
 //! | Split one layer over the ranks | [`Differentiable`] |
 
 mod buckets;
 mod differentiable;
+mod elastic;
 mod graph;
 #[cfg(feature = "train")]
 mod learner;
@@ -21,6 +23,7 @@ mod round;
 mod sharding;
 
 pub use self::differentiable::Differentiable;
+pub use self::elastic::Elastic;
 #[cfg(feature = "train")]
 pub use self::learner::Distribute;
 pub use self::optimizer::{Elementwise, ShardedOptimizer};

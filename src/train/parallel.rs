@@ -66,8 +66,13 @@ impl DataParallel {
     pub fn new<M: Module>(comm: &Communicator, model: M) -> Result<(Self, M)> {
         replica::compare(comm, &model)?;
         let model = replica::copy_from_first(comm, model)?;
-        let parallel = Self {
-            comm: comm.clone(),
+        Ok((Self::unchecked(comm.clone()), model))
+    }
+
+    /// For a model that the caller makes equal on all ranks.
+    pub(super) fn unchecked(comm: Communicator) -> Self {
+        Self {
+            comm,
             bucket_bytes: BUCKET_BYTES,
             wire: None,
             max_norm: None,
@@ -75,8 +80,11 @@ impl DataParallel {
             wants_to_stop: false,
             has_stopped: false,
             layout: None,
-        };
-        Ok((parallel, model))
+        }
+    }
+
+    pub(super) fn move_to(&mut self, comm: Communicator) {
+        (self.comm, self.layout) = (comm, None);
     }
 
     /// Sends wider gradients as `bf16`, which halves the bytes of `f32`. Each rank's gradient is

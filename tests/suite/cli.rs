@@ -1,75 +1,14 @@
-//! The `burn-ccl` command, and real processes.
+//! The `burn-ccl` command.
 
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use burn_ccl::Communicator;
-use burn_ccl::ReduceOperation::Sum;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::harness::{backend, free_address, secret};
-
-pub const BURN_CCL: &str = env!("CARGO_BIN_EXE_burn-ccl");
+use crate::commands::{BURN_CCL, Running, burn_ccl, json_lines, shell, start_rank, succeed, text};
+use crate::harness::backend;
 
 const COLLECTIVES: &str = "all_reduce all_gather broadcast reduce_scatter reduce alltoall alltoallv scatter gather sendrecv";
-
-fn burn_ccl(words: &str) -> Command {
-    let mut command = Command::new(BURN_CCL);
-    command.args(words.split(' ').map(|word| if word == "burn-ccl" { BURN_CCL } else { word }));
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command.env("BURN_CCL_TIMEOUT", "60").env("BURN_CCL_SECRET", secret().expose());
-    command
-}
-
-fn shell(ranks: usize, script: &str) -> Command {
-    let mut command = burn_ccl(&format!("run -n {ranks} -- sh -c"));
-    command.arg(script);
-    command
-}
-
-fn text(bytes: &[u8]) -> &str {
-    std::str::from_utf8(bytes).unwrap()
-}
-
-#[track_caller]
-fn succeed(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    assert!(status.success(), "{command:?}: {}", text(&stderr));
-    text(&stdout).into()
-}
-
-fn json_lines(command: &mut Command) -> Vec<Value> {
-    succeed(command).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// Killed when dropped, so that a failed test leaves nothing running.
-struct Running(Child);
-
-impl Running {
-    fn start(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap())
-    }
-
-    fn line(&mut self) -> String {
-        let mut line = String::new();
-        BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        line.trim_end().into()
-    }
-
-    fn finish(&mut self) -> (Option<i32>, String) {
-        let mut errors = String::new();
-        self.0.stderr.take().unwrap().read_to_string(&mut errors).unwrap();
-        (self.0.wait().unwrap().code(), errors)
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
 
 #[test]
 fn output_passes_by_whole_lines_and_only_errors_are_marked() {
@@ -186,17 +125,6 @@ fn bad_flags_and_variables_are_named() {
     }
 }
 
-fn start_rank(
-    mut command: Command,
-    rank: usize,
-    size: usize,
-    address: &str,
-    link: &str,
-) -> Running {
-    command.env("BURN_CCL_RANK", rank.to_string()).env("BURN_CCL_SIZE", size.to_string());
-    Running::start(command.env("BURN_CCL_ADDR", address).env("BURN_CCL_LINK", link))
-}
-
 #[test]
 fn one_orchestrator_serves_job_after_job() {
     let mut server = Running::start(&mut burn_ccl("serve 127.0.0.1:0"));
@@ -211,80 +139,95 @@ fn one_orchestrator_serves_job_after_job() {
     }
 }
 
-/// Runs [`child`] in a process of its own.
-fn child_command(role: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command
-        .args(["cli::child", "--exact", "--ignored", "--nocapture", "--quiet"])
-        .env("ROLE", role);
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    command.env("BURN_CCL_TIMEOUT", "60").env("BURN_CCL_SECRET", secret().expose());
-    command
+#[test]
+fn each_launchers_variables_form_a_group_with_nothing_else_set() {
+    let launchers = [
+        "RANK=# WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1 TORCHELASTIC_RUN_ID=@ SLURM_PROCID=0",
+        "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=@",
+        "PMI_RANK=# PMI_SIZE=2 MPI_LOCALNRANKS=2",
+        "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=127.0.0.[1-2] SLURM_JOB_ID=@",
+        "PET_NODE_RANK=# PET_NNODES=2 PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT=@",
+        &format!(
+            "JOB_COMPLETION_INDEX=# BURN_CCL_SIZE=2 BURN_CCL_ADDR={}",
+            crate::harness::free_address()
+        ),
+    ];
+    let start = |variables: &str, rank: &str| {
+        let variables = variables.replace('#', rank).replace('@', &std::process::id().to_string());
+        let variables = variables.split(' ').filter_map(|it| it.split_once('='));
+        Running::start(burn_ccl("perf all_reduce --sizes 8 -n 1 --json").envs(variables))
+    };
+    for [mut first, mut second] in launchers.map(|it| ["0", "1"].map(|rank| start(it, rank))) {
+        assert!(first.line().contains(r#""ranks":2"#), "{:?}", first.finish());
+        assert_eq!([first.finish().0, second.finish().0], [Some(0); 2]);
+    }
+    assert!(start("SLURM_PROCID=0 SLURM_NTASKS=4", "").line().contains(r#""ranks":1"#));
+    let spread = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1";
+    assert!(start(spread, "").finish().1.contains("set BURN_CCL_ADDR"));
 }
 
 #[test]
-#[ignore = "a rank of other tests"]
-fn child() {
-    let Ok(role) = std::env::var("ROLE") else { return };
-    let comm = Communicator::from_env().unwrap();
-    let mut values = vec![1_u32; 500_000];
-    comm.barrier().unwrap();
-    println!("joined");
-    match role.as_str() {
-        "loop" => loop {
-            comm.all_reduce(&mut values, Sum).unwrap();
-        },
-        "exit" => {
-            std::thread::sleep(Duration::from_millis(if comm.rank() == 1 { 700 } else { 0 }));
-            comm.reduce(&mut values[..1], Sum, 2).unwrap();
-            std::process::exit(0);
-        }
-        _ => {
-            let rank = comm.rank();
-            if rank != 1 {
-                comm.barrier().unwrap();
-            }
-            drop(comm);
-            std::thread::sleep(Duration::from_millis(200));
-            std::process::exit(9);
-        }
+fn a_rank_is_restarted_as_often_as_asked() {
+    let folder = tempfile::tempdir().unwrap();
+    for (restarts, status) in [(1, 5), (2, 0)] {
+        let script = format!(
+            "echo >>{restarts}-$BURN_CCL_RANK; [ $(wc -l <{restarts}-$BURN_CCL_RANK) -gt $((2 * BURN_CCL_RANK)) ] || exit 5"
+        );
+        let mut job = burn_ccl(&format!("run -n 2 --max-restarts {restarts} -- sh -c"));
+        let (code, errors) = Running::start(job.arg(script).current_dir(&folder)).finish();
+        assert_eq!(
+            (code, errors.matches("; restart ").count()),
+            (Some(status), restarts),
+            "{errors}"
+        );
     }
 }
 
 #[test]
-fn a_killed_process_is_named_by_all_others() {
-    for (link, victim) in [("auto", 0), ("auto", 2), ("tcp", 0), ("tcp", 2)] {
-        let address = free_address();
-        let mut ranks: Vec<_> =
-            (0..4).map(|rank| start_rank(child_command("loop"), rank, 4, &address, link)).collect();
-        ranks.iter_mut().for_each(|rank| while rank.line() != "joined" {});
-        drop(ranks.remove(victim));
-        for (code, errors) in ranks.iter_mut().map(Running::finish) {
-            assert!(
-                code != Some(0) && errors.contains(&format!("Lost {{ rank: {victim}")),
-                "{link}: {errors}"
-            );
-        }
+fn a_plan_is_exported_checked_drawn_and_timed() {
+    let folder = tempfile::tempdir().unwrap();
+    let command = |words: &str| {
+        let mut command = burn_ccl(words);
+        command.current_dir(&folder);
+        command
+    };
+    let plan = succeed(&mut command("plan export reduce -n 3 -r 2 --strategy tree:1 --packets"));
+    let named = plan.replace("tree:1", "<script>&");
+    std::fs::write(folder.path().join("a"), format!("\u{feff}{}", named.replace('\n', "\r\n")))
+        .unwrap();
+    assert!(succeed(&mut command("plan check a")).contains("reduce with root 2 on 3 ranks"));
+    let drawing = succeed(&mut command("plan show a"));
+    assert!(drawing.contains("&lt;script&gt;&amp;") && drawing.contains("<circle"));
+    let rows = json_lines(&mut command("perf reduce -t 3 --plan a --sizes 0,9999 -n 1 --json"));
+    assert!(rows.len() == 2 && rows.iter().all(|row| row["wrong"] == 0 && row["root"] == 2));
+
+    std::fs::write(folder.path().join("b"), plan.replacen("\"input\"", "\"output\"", 1)).unwrap();
+    for (words, expected) in [
+        ("plan check a b", "b: rank 0, step 0: chunk 0"),
+        ("perf gather --plan a", "for reduce"),
+        ("perf reduce --plan a", "3 ranks"),
+    ] {
+        let (code, errors) = Running::start(&mut command(words)).finish();
+        assert!(code == Some(1) && errors.contains(expected), "{errors}");
     }
 }
 
 #[test]
-fn exiting_without_a_drop_does_not_fail_those_still_in_the_call() {
-    for link in ["auto", "tcp"] {
-        let address = free_address();
-        let mut ranks: Vec<_> =
-            (0..3).map(|rank| start_rank(child_command("exit"), rank, 3, &address, link)).collect();
-        ranks
-            .iter_mut()
-            .map(Running::finish)
-            .for_each(|(code, errors)| assert_eq!(code, Some(0), "{errors}"));
+fn tuning_keeps_other_groups_rules_and_traces_merge() {
+    let folder = tempfile::tempdir().unwrap();
+    for words in ["tune -t 2 --sizes 1K -o table", "run -n 3 -- burn-ccl tune --sizes 1K -o table"]
+    {
+        assert_eq!(succeed(burn_ccl(words).current_dir(&folder)).lines().count(), 6);
     }
-}
+    let table = std::fs::read_to_string(folder.path().join("table")).unwrap();
+    assert!(table.contains("2 threads") && table.contains("3 processes"));
 
-#[test]
-fn the_launcher_reports_the_cause_though_its_victims_exit_first() {
-    let child = child_command("slow to fail");
-    let mut launcher = burn_ccl("run -n 3 --");
-    launcher.arg(child.get_program()).args(child.get_args()).env("ROLE", "slow to fail");
-    assert_eq!(Running::start(&mut launcher).finish().0, Some(9));
+    let mut job = burn_ccl("run -n 3 -- burn-ccl perf all_reduce --sizes 1K -n 1");
+    succeed(job.current_dir(&folder).env("BURN_CCL_TUNING", "table").env("BURN_CCL_TRACE", "."));
+    succeed(burn_ccl("trace merge .").current_dir(&folder));
+    let events: Vec<Value> =
+        serde_json::from_slice(&std::fs::read(folder.path().join("merged.json")).unwrap()).unwrap();
+    assert!(
+        (1..=3).all(|pid| events.iter().any(|it| it["pid"] == pid && it["args"]["bytes"] == 1024))
+    );
 }

@@ -1,4 +1,4 @@
-//! Ranks that panic or stall. Processes that die are in `cli`.
+//! Ranks that panic or stall. Processes that die are in `processes`.
 
 use std::sync::Barrier;
 use std::thread;

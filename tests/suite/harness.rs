@@ -23,7 +23,10 @@ pub const ALL_LINKS: [Links; 4] = [Links::Threads, Links::SharedMemory, Links::T
 
 /// Its timeout turns a hang into a failure.
 pub fn config() -> CollectiveConfig {
-    CollectiveConfig::default().with_secret(secret()).with_timeout(Duration::from_secs(60))
+    CollectiveConfig::default()
+        .with_secret(secret())
+        .with_tuning(Default::default())
+        .with_timeout(Duration::from_secs(60))
 }
 
 /// The backend that a `test-*` feature names. `TEST_DEVICE` picks among several.

@@ -3,6 +3,8 @@
 mod background;
 #[cfg(all(feature = "cli", unix))]
 mod cli;
+#[cfg(all(feature = "cli", unix))]
+mod commands;
 mod devices;
 mod failures;
 mod harness;
@@ -11,7 +13,13 @@ mod joining;
 mod learner;
 mod mistakes;
 mod models;
+mod network;
+mod observing;
 mod peers;
+mod plans;
+#[cfg(all(feature = "cli", unix))]
+mod processes;
+mod recovery;
 mod reference;
 mod resources;
 mod slices;

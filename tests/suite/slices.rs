@@ -245,3 +245,22 @@ fn lengths_on_either_side_of_a_tile_or_a_round() {
         });
     }
 }
+
+#[test]
+fn large_calls_are_dealt_out_over_several_connections() {
+    for (links, size) in [(Links::Tcp, 3), (Links::Mixed, 6)] {
+        for (seed, config) in (0..).zip(strategies()) {
+            in_parallel(form(links, size, config.with_connections(3)), |comm| {
+                let rng = SmallRng::seed_from_u64(seed);
+                let trial = &mut Trial {
+                    comm: &comm,
+                    rng,
+                    sizes: &[100, 512 << 10, 900_000],
+                    shared: false,
+                };
+                reductions::<i64>(trial, &[ReduceOperation::Sum]);
+                movements::<u64>(trial);
+            });
+        }
+    }
+}

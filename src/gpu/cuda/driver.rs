@@ -73,6 +73,14 @@ impl Driver {
         Ok(())
     }
 
+    /// Like [`settle`], for all streams of the process. That puts no work on an idle device, and so
+    /// does not take the device from another process. It must not wait for a vendor's kernel that
+    /// waits for this thread.
+    pub fn settle_all(&self, client: &Client, handle: &Handle) -> Outcome<()> {
+        client.check([handle].into_iter().filter(|it| it.size_in_used() > 0))?;
+        Ok(self.context().synchronize()?)
+    }
+
     /// Only for work that needs no other rank.
     pub fn wait(&self) -> Outcome<()> {
         Ok(self.0.synchronize()?)

@@ -63,6 +63,7 @@ struct Handoff<'a> {
     output: u64,
 }
 
+/// The input must have settled.
 pub fn carry(
     comm: &Communicator,
     call: &Call,
@@ -114,7 +115,7 @@ impl Handoff<'_> {
     }
 
     fn natively(&mut self, native: Native, transfers: &Transfers) -> Result<()> {
-        self.run(&self.memory.input, &[Operation::Native(native)])?;
+        self.run(&[Operation::Native(native)])?;
         if native.op != self.call.signature.op() {
             let length = self.memory.data_type.count(transfers.received[0].len());
             self.memory.reduction(self.call).divide(
@@ -133,6 +134,8 @@ impl Handoff<'_> {
         let (own, shares) =
             (share(self.comm.rank()), Vec::from_iter((0..self.comm.size()).map(share)));
         self.reduce(&shares, own.clone())?;
+        settle(&self.memory.client, &self.memory.output)
+            .map_err(|error| device_error(self.comm, error))?;
         let only_if = |needed: &Range<usize>, range: Range<usize>| {
             if needed.is_empty() { 0..0 } else { range }
         };
@@ -179,14 +182,11 @@ impl Handoff<'_> {
                 );
             }
         }
-        let source = if sent.0 == self.input { &self.memory.input } else { &self.memory.output };
-        self.run(source, &operations)
+        self.run(&operations)
     }
 
-    /// Waits for the kernels that write `source`, then for the operations.
-    fn run(&mut self, source: &cubecl::server::Handle, operations: &[Operation]) -> Result<()> {
+    fn run(&mut self, operations: &[Operation]) -> Result<()> {
         let Self { comm, driver, vendor, .. } = self;
-        settle(&self.memory.client, source).map_err(|error| device_error(comm, error))?;
         // SAFETY: the callers hold the buffers until this returns, and by then the operations have
         // ended or been aborted.
         let started = unsafe { vendor.start(operations, driver.stream().cast()) };

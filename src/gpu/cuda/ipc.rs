@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 use serde::{Deserialize, Serialize};
 
-use super::driver::{Driver, Outcome, Pinned, settle};
+use super::driver::{Driver, Outcome, Pinned};
 use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::executor::Call;
@@ -71,7 +71,7 @@ impl Link {
         let handles = [&memory.input, &memory.output];
         let pin = |handle| Pinned::new(&memory.client, handle).map_err(failed);
         let pinned = [pin(handles[0])?, pin(handles[1])?];
-        settle(&memory.client, &memory.input).map_err(failed)?;
+        driver.settle_all(&memory.client, &memory.input).map_err(failed)?;
 
         let [input, output] =
             [0, 1].map(|side| self.export(&pinned[side], handles[side].size_in_used()).ok());
@@ -259,7 +259,7 @@ fn run(
         let near = destinations().find_map(|to| Some((to, own(to, 1)?)));
         let (result, region) = near.unwrap_or((base.address, Region::of(&scratch)));
         reduction.run(Terms::Apart(&terms), std::slice::from_ref(&region), count(bytes as u64));
-        settle(&memory.client, &region.handle)?;
+        driver.settle_all(&memory.client, &region.handle)?;
         destinations().try_for_each(|to| copy(result, to, bytes))?;
     }
     driver.wait()

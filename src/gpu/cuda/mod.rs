@@ -7,6 +7,7 @@ mod driver;
 mod handoff;
 mod ipc;
 
+use std::any::Any;
 use std::collections::HashSet;
 
 use self::driver::Driver;
@@ -25,12 +26,30 @@ struct Session {
     driver: Driver,
 }
 
+/// If the vendor's library took the last call, waits for the input of this one, and returns true.
+/// Once another rank has started the library's kernel on a shared device, that wait takes longer.
+pub fn prepare(comm: &Communicator, memory: &OnDevice) -> Result<bool> {
+    let is_handed = |kept: &(dyn Any + Send)| {
+        kept.downcast_ref::<Session>().is_some_and(|it| it.vendor.is_some())
+    };
+    let is_expected = comm.attachment().as_deref().is_some_and(is_handed);
+    if is_expected {
+        settle(comm, memory)?;
+    }
+    Ok(is_expected)
+}
+
+fn settle(comm: &Communicator, memory: &OnDevice) -> Result<()> {
+    driver::settle(&memory.client, &memory.input).map_err(|error| device_error(comm, error))
+}
+
 /// Returns whether it has taken the call, which is the same on every rank.
 pub fn carry(
     comm: &Communicator,
     call: &Call,
     memory: &OnDevice,
     devices: &[[u8; 16]],
+    is_settled: bool,
 ) -> Result<bool> {
     if devices.contains(&[0; 16]) {
         return Ok(false);
@@ -43,6 +62,9 @@ pub fn carry(
     };
     let Session { vendor, ipc, driver, .. } = &mut *session;
     driver.enter().map_err(|error| device_error(comm, error))?;
+    if vendor.is_some() && !is_settled {
+        settle(comm, memory)?;
+    }
     let is_taken = match (vendor, ipc) {
         (Some(vendor), _) => {
             handoff::carry(comm, call, memory, driver, &mut **vendor).map(|()| true)?
@@ -69,9 +91,7 @@ impl Session {
         let distinct = HashSet::<_>::from_iter(devices).len();
         let settings = comm.settings();
         let is_wanted = match settings.vendor {
-            VendorChoice::Auto => {
-                distinct == devices.len() && settings.preferences == Default::default()
-            }
+            VendorChoice::Auto => distinct == devices.len() && settings.catalog.is_unconstrained(),
             VendorChoice::Nccl => true,
             VendorChoice::Off => false,
         };

@@ -1,17 +1,57 @@
 //! Proves a plan right by running all its ranks on symbols.
 //!
 //! A symbol records whose terms a chunk holds and in which order they were combined. The run uses
-//! links that hold [`WINDOW`] messages, so a plan that passes cannot deadlock on a real one.
+//! links that hold [`WINDOW`] messages, so a plan that passes cannot deadlock on a real one. The
+//! executor's memory safety rests on what is checked here.
 
+mod machine;
+mod outcome;
 mod symbol;
-mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
+use self::machine::Machine;
 use self::symbol::{Ranks, Symbol};
 use super::plan::{Operand, Plan, Span, Step, WINDOW};
 use super::recipe::Pattern;
 use crate::rank::Rank;
+
+#[derive(Clone, Copy)]
+pub struct Claim<'a> {
+    pub pattern: Pattern,
+    /// Of the ranks, then of any aggregation servers.
+    pub plans: &'a [Plan],
+    pub size: usize,
+    pub in_place: bool,
+    /// A loaded plan runs on equal blocks only, and does not say which steps complete a sum.
+    pub is_loaded: bool,
+}
+
+/// What a run shows besides that the plan is right.
+#[derive(Default)]
+pub struct Proof {
+    /// Whether no partial result is stored or sent.
+    pub is_single_step: bool,
+    /// The rank and index of each step whose result has every term.
+    pub completions: Vec<(Rank, usize)>,
+    /// The longest chain of messages.
+    pub hops: usize,
+    /// Only of a loaded plan.
+    pub transfers: Vec<Transfer>,
+}
+
+/// One message of a plan. Each end is a rank, and a time in steps.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    /// Where and when it is sent.
+    pub from: (usize, usize),
+    /// Where and when it is received.
+    pub to: (usize, usize),
+    /// The chunks that it carries.
+    pub chunks: std::ops::Range<usize>,
+    /// Whether the receiver combines it with something else.
+    pub is_reduced: bool,
+}
 
 struct Message {
     span: Span,
@@ -19,152 +59,227 @@ struct Message {
     /// The operand that sent it.
     sent_as: Operand,
     heard: Ranks,
-}
-
-struct Machine<'a> {
-    plan: &'a Plan,
-    next: usize,
-    input: Vec<Option<Symbol>>,
-    output: Vec<Option<Symbol>>,
-    /// The ranks whose signatures this one has seen, directly or through others.
-    heard: Ranks,
-    /// Loans that have not come back, oldest first.
-    loans: Vec<(Rank, Span)>,
+    time: usize,
+    hops: usize,
 }
 
 struct Run<'a> {
-    pattern: Pattern,
-    in_place: bool,
-    machines: Vec<Machine<'a>>,
+    claim: Claim<'a>,
+    machines: Vec<Machine>,
     queues: HashMap<(Rank, Rank), VecDeque<Message>>,
+    proof: Proof,
 }
 
-/// Checks the plans of all ranks, in place and out of place. With `single_step`, no partial
-/// result may be stored or sent.
-pub fn verify(pattern: Pattern, plans: &[Plan], single_step: bool) -> Result<(), String> {
-    [false, true].into_iter().try_for_each(|in_place| {
-        let mut run = Run::new(pattern, plans, in_place);
-        run.finish(single_step)?;
-        run.check_results()
-    })
+/// Runs the plan out of place, and also in place if that is claimed.
+pub fn verify(claim: Claim) -> Result<Proof, String> {
+    let run = |in_place| {
+        let claim = Claim { in_place, ..claim };
+        let machines =
+            Rank::all(claim.plans.len()).map(|rank| Machine::new(&claim, rank)).collect();
+        let proof = Proof { is_single_step: true, ..Proof::default() };
+        let mut run = Run { claim, machines, queues: HashMap::new(), proof };
+        run.finish()?;
+        outcome::check(&claim, &run.machines).map(|()| run.proof)
+    };
+    let proof = run(false)?;
+    if claim.in_place {
+        run(true).map_err(|fault| format!("in place, {fault}"))?;
+    }
+    Ok(proof)
+}
+
+impl Claim<'_> {
+    /// How many chunks make up a rank's block.
+    fn per_block(&self) -> usize {
+        (self.plans[0].chunks / self.size).max(1)
+    }
+
+    /// Whether two spans are as long at every size, as what is written and read back must be.
+    fn is_as_long(&self, a: Span, b: Span) -> bool {
+        let is_loose = self.is_loaded && self.pattern.has_blocks();
+        a == b
+            || is_loose
+                && a.count == b.count
+                && a.start % self.per_block() == b.start % self.per_block()
+    }
 }
 
 impl<'a> Run<'a> {
-    fn new(pattern: Pattern, plans: &'a [Plan], in_place: bool) -> Self {
-        let machines = Rank::all(plans.len()).zip(plans).map(|(rank, plan)| {
-            let has_input = |chunk| match pattern {
-                Pattern::AllGather | Pattern::Gather(_) => chunk == rank.index(),
-                Pattern::Broadcast(root) | Pattern::Scatter(root) => rank == root,
-                _ => true,
-            };
-            let input: Vec<_> = (0..plan.chunks)
-                .map(|chunk| has_input(chunk).then(|| Symbol::term(rank, chunk)))
-                .collect();
-            let output = if in_place { input.clone() } else { vec![None; plan.chunks] };
-            Machine { plan, next: 0, input, output, heard: Ranks::of(rank), loans: Vec::new() }
-        });
-        Self { pattern, in_place, machines: machines.collect(), queues: HashMap::new() }
-    }
-
     fn step_of(&self, rank: Rank) -> Option<&'a Step> {
-        let machine = &self.machines[rank.index()];
-        machine.plan.steps.get(machine.next)
+        self.claim.plans[rank.index()].steps.get(self.machines[rank.index()].next)
     }
 
-    fn finish(&mut self, single_step: bool) -> Result<(), String> {
-        let size = self.machines.len();
-        let mut awake: VecDeque<_> = Rank::all(size).collect();
+    fn finish(&mut self) -> Result<(), String> {
+        let all = Rank::all(self.machines.len());
+        for (rank, plan) in all.clone().zip(self.claim.plans) {
+            for (index, step) in plan.steps.iter().enumerate() {
+                self.check_form(rank, plan, step)
+                    .map_err(|fault| format!("{rank}, step {index}: {fault}"))?;
+            }
+        }
+        let mut awake: VecDeque<_> = all.clone().collect();
         while let Some(rank) = awake.pop_front() {
-            while let Some(step) = self.step_of(rank).filter(|step| self.is_ready(rank, step)) {
+            while let Some(step) =
+                self.step_of(rank).filter(|step| self.awaited(rank, step).is_none())
+            {
                 let index = self.machines[rank.index()].next;
-                self.execute(rank, step, single_step)
+                self.execute(rank, step)
                     .map_err(|fault| format!("{rank}, step {index}: {fault}"))?;
                 self.machines[rank.index()].next += 1;
                 awake.extend(step.operands().filter_map(Operand::peer));
             }
         }
-        if let Some(rank) = Rank::all(size).find(|&rank| self.step_of(rank).is_some()) {
-            return Err(format!("{rank}, step {}: deadlock", self.machines[rank.index()].next));
+        if let Some((rank, step)) = all.clone().find_map(|rank| Some((rank, self.step_of(rank)?))) {
+            let (index, peer) =
+                (self.machines[rank.index()].next, self.awaited(rank, step).unwrap_or(rank));
+            return Err(format!(
+                "{rank}, step {index}: deadlock, waiting for {peer} over {}",
+                step.span
+            ));
         }
-        match self.queues.iter().find(|(_, queue)| !queue.is_empty()) {
-            Some(((from, to), _)) => Err(format!("{to} never receives a message from {from}")),
+        let unread =
+            self.queues.iter().filter_map(|(ends, queue)| Some((*ends, queue.front()?.span)));
+        match unread.min_by_key(|(ends, _)| *ends) {
+            Some(((from, to), span)) => {
+                Err(format!("{to} has no step that receives {span} from {from}"))
+            }
             None => Ok(()),
         }
     }
 
-    fn is_ready(&self, rank: Rank, step: &Step) -> bool {
-        let queue = |from, to| self.queues.get(&(from, to)).into_iter().flatten();
-        // A loan takes up room until it is back, which may be long after it was received.
-        let room_taken = |peer| {
-            let loans = self.machines[rank.index()].loans.iter().filter(|loan| loan.0 == peer);
-            loans.count() + queue(rank, peer).filter(|m| m.sent_as != Operand::Loan(peer)).count()
-        };
-        let peers =
-            |operands: &'_ [Operand]| Vec::from_iter(operands.iter().filter_map(|o| o.peer()));
-        peers(&step.sources).into_iter().all(|peer| queue(peer, rank).next().is_some())
-            && peers(&step.destinations).into_iter().all(|peer| room_taken(peer) < WINDOW)
+    /// What can be seen of a step without running it.
+    fn check_form(&self, rank: Rank, plan: &Plan, step: &Step) -> Result<(), String> {
+        let span = step.span;
+        if span.start.saturating_add(span.count) > plan.chunks || span.count > plan.widest {
+            return Err(format!("{span} is out of bounds: there are {} chunks", plan.chunks));
+        } else if span.count > 1 && self.claim.pattern.has_blocks() {
+            return Err(format!(
+                "{span} is too wide: where there are blocks, a step takes one chunk"
+            ));
+        } else if span.count == 0
+            && (span != Span::SIGNAL || step.operands().any(|it| !matches!(it, Operand::Peer(_))))
+        {
+            return Err("a step with no chunks is a signal, which goes between peers only".into());
+        } else if span.count > 0 && step.sources.is_empty() {
+            return Err(format!("{span} has no source"));
+        }
+        for side in [&step.sources, &step.destinations] {
+            let mut peers = Vec::from_iter(side.iter().filter_map(|operand| operand.peer()));
+            peers.sort_unstable();
+            let twice = peers.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
+            if let Some(peer) = twice
+                .or(peers.into_iter().find(|&it| it == rank || it.index() >= self.machines.len()))
+            {
+                return Err(format!(
+                    "{span} names {peer}, which is itself, is not in the group, or is named twice"
+                ));
+            }
+        }
+        Ok(())
     }
 
-    fn execute(&mut self, rank: Rank, step: &Step, single_step: bool) -> Result<(), String> {
-        let (size, plan) = (self.machines.len(), self.machines[rank.index()].plan);
-        if step.span.chunks().end > plan.chunks || step.span.count > plan.widest {
-            return Err(format!("{:?} is out of bounds", step.span));
-        }
+    /// A peer that the step must wait for.
+    fn awaited(&self, rank: Rank, step: &Step) -> Option<Rank> {
+        let queue = |from, to| self.queues.get(&(from, to)).into_iter().flatten();
+        // A loan takes up room until it is back, and so does all that is sent after it.
+        let is_full = |&(peer, operand): &(Rank, Operand)| {
+            let loans =
+                || self.machines[rank.index()].loans.iter().filter(|loan| loan.peer == peer);
+            let queued = loans().count()
+                + queue(rank, peer).filter(|it| it.sent_as != Operand::Loan(peer)).count();
+            let behind_loan = loans()
+                .next()
+                .filter(|_| operand != Operand::Reply(peer))
+                .map_or(0, |loan| loan.age);
+            queued.max(behind_loan) >= WINDOW
+        };
+        let silent = step
+            .sources
+            .iter()
+            .filter_map(|it| it.peer())
+            .find(|&peer| queue(peer, rank).next().is_none());
+        silent.or_else(|| {
+            Some(step.destinations.iter().filter_map(|&it| Some((it.peer()?, it))).find(is_full)?.0)
+        })
+    }
+
+    fn execute(&mut self, rank: Rank, step: &Step) -> Result<(), String> {
+        let Claim { size, pattern, is_loaded, .. } = self.claim;
+        let machine = &mut self.machines[rank.index()];
+        let arrivals =
+            step.sources.iter().filter_map(|it| self.queues.get(&(it.peer()?, rank))?.front());
+        machine.time = arrivals.map(|message| message.time).fold(machine.time, usize::max) + 1;
+
         let terms = step.sources.iter().map(|&source| self.read(rank, step, source));
         let terms = terms.collect::<Result<Vec<_>, _>>()?;
-        let result = step.span.chunks().enumerate().map(|(at, chunk)| {
-            Symbol::reduce(
-                terms.iter().map(|symbols| &symbols[at]),
-                step.completes,
-                size,
-                single_step,
-            )
-            .map_err(|fault| format!("chunk {chunk} {fault}"))
-        });
-        let result = result.collect::<Result<Vec<_>, _>>()?;
+        let sum = |(at, chunk)| {
+            Symbol::reduce(terms.iter().map(|symbols| &symbols[at]))
+                .map_err(|fault| format!("chunk {chunk} {fault}"))
+        };
+        let mut result = step.span.chunks().enumerate().map(sum).collect::<Result<Vec<_>, _>>()?;
+        let is_sum = terms.len() > 1 && !result.is_empty();
+        let completes = step.completes
+            || is_loaded
+                && pattern.reduces()
+                && is_sum
+                && result.iter().any(|it| it.missing(size).is_none());
+        if completes {
+            for (symbol, chunk) in result.iter_mut().zip(step.span.chunks()) {
+                symbol.complete(size).map_err(|fault| format!("chunk {chunk} {fault}"))?;
+            }
+            self.proof.completions.push((rank, self.machines[rank.index()].next));
+        }
+        self.proof.is_single_step &= completes || !is_sum;
         step.destinations.iter().try_for_each(|&to| self.write(rank, step, to, result.clone()))
     }
 
     fn read(&mut self, rank: Rank, step: &Step, source: Operand) -> Result<Vec<Symbol>, String> {
         let machine = &mut self.machines[rank.index()];
-        let Some(peer) = source.peer() else {
-            machine.check_not_lent(step.span)?;
-            let is_input = source == Operand::Input && !self.in_place;
-            let buffer = if is_input { &machine.input } else { &machine.output };
-            let read =
-                |chunk: usize| buffer[chunk].clone().ok_or(format!("chunk {chunk} is unwritten"));
-            return step.span.chunks().map(read).collect();
-        };
-        let message = self.queues.get_mut(&(peer, rank)).and_then(VecDeque::pop_front);
-        let message = message.ok_or(format!("reads {peer} twice"))?;
+        let Some(peer) = source.peer() else { return machine.read(&self.claim, source, step.span) };
+        let message = self
+            .queues
+            .get_mut(&(peer, rank))
+            .and_then(VecDeque::pop_front)
+            .expect("it was awaited");
         machine.heard.absorb(&message.heard);
+        machine.hops = machine.hops.max(message.hops + 1);
+        self.proof.hops = self.proof.hops.max(machine.hops);
+        if self.claim.is_loaded {
+            let (from, to) = ((peer.index(), message.time), (rank.index(), machine.time));
+            self.proof.transfers.push(Transfer {
+                from,
+                to,
+                chunks: step.span.chunks(),
+                is_reduced: step.sources.len() > 1,
+            });
+        }
+        let replies = step.destinations.contains(&Operand::Reply(peer));
         let fits = match (message.sent_as, source) {
-            (Operand::Peer(_), Operand::Peer(_)) => {
-                !step.destinations.contains(&Operand::Reply(peer))
-            }
-            (Operand::Loan(_), Operand::Peer(_)) => {
-                step.destinations.contains(&Operand::Reply(peer))
-            }
+            (Operand::Peer(_), Operand::Peer(_)) => !replies,
+            (Operand::Loan(_), Operand::Peer(_)) => replies,
             (Operand::Reply(_), Operand::Loan(_)) => {
-                let oldest = machine.loans.iter().position(|loan| loan.0 == peer);
-                oldest.is_some_and(|at| machine.loans.remove(at).1 == step.span)
+                let oldest = machine.loans.iter().position(|loan| loan.peer == peer);
+                oldest.is_some_and(|at| machine.loans.remove(at).span == step.span)
                     && step.sources.len() == 1
                     && step.destinations == [Operand::Output]
             }
             _ => false,
         };
-        // Chunks differ in length, so both ends must name the same ones. An all-to-all names a
+        // Chunks differ in length, so both ends must name the same ones. Our own all-to-all names a
         // block after the other rank.
-        let same_length = match self.pattern {
-            Pattern::AllToAll => {
+        let is_as_long = match self.claim.pattern {
+            Pattern::AllToAll if !self.claim.is_loaded => {
                 (message.span.start, step.span.start) == (rank.index(), peer.index())
             }
-            _ => message.span == step.span,
+            _ => self.claim.is_as_long(message.span, step.span),
         };
-        if !fits || !same_length {
-            return Err(format!("does not match the message from {peer}"));
+        match fits && is_as_long {
+            true => Ok(message.symbols),
+            false => Err(format!(
+                "receiving {} does not match the next message of {peer}, which has {}",
+                step.span, message.span
+            )),
         }
-        Ok(message.symbols)
     }
 
     fn write(
@@ -175,65 +290,24 @@ impl<'a> Run<'a> {
         symbols: Vec<Symbol>,
     ) -> Result<(), String> {
         let machine = &mut self.machines[rank.index()];
-        match to {
-            Operand::Input => return Err("writes the input".into()),
-            Operand::Output => {
-                machine.check_not_lent(step.span)?;
-                for (chunk, symbol) in step.span.chunks().zip(symbols) {
-                    machine.output[chunk] = Some(symbol);
-                }
-            }
-            Operand::Peer(peer) | Operand::Loan(peer) | Operand::Reply(peer) => {
-                if to == Operand::Loan(peer) {
-                    machine.loans.push((peer, step.span));
-                }
-                let heard = machine.heard.clone();
-                let message = Message { span: step.span, symbols, sent_as: to, heard };
-                self.queues.entry((rank, peer)).or_default().push_back(message);
-            }
+        let Some(peer) = to.peer() else { return machine.write(to, step.span, symbols) };
+        if to == Operand::Reply(peer) && !step.sources.contains(&Operand::Peer(peer)) {
+            return Err(format!(
+                "{} is a reply to {peer}, which has lent nothing to this step",
+                step.span
+            ));
         }
+        machine.note_sent(to, step.span);
+        let Machine { time, hops, .. } = *machine;
+        let message = Message {
+            span: step.span,
+            symbols,
+            sent_as: to,
+            heard: machine.heard.clone(),
+            time,
+            hops,
+        };
+        self.queues.entry((rank, peer)).or_default().push_back(message);
         Ok(())
-    }
-
-    fn check_results(&self) -> Result<(), String> {
-        let size = self.machines.len();
-        for (rank, machine) in Rank::all(size).zip(&self.machines) {
-            let sources = machine.plan.steps.iter().flat_map(|step| &step.sources);
-            if machine.heard.len() < size && sources.filter_map(|source| source.peer()).count() > 0
-            {
-                return Err(format!("{rank} receives, but would miss a mismatch"));
-            }
-            for (chunk, found) in machine.output.iter().enumerate() {
-                if !self.is_right(rank, chunk, found.as_ref()) {
-                    return Err(format!("{rank} ends with a wrong chunk {chunk}"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn is_right(&self, rank: Rank, chunk: usize, found: Option<&Symbol>) -> bool {
-        let is_total = found.is_some_and(|symbol| symbol.is_total_of(chunk));
-        let is_term = |rank, chunk| found == Some(&Symbol::term(rank, chunk));
-        let own = chunk == rank.index();
-        match self.pattern {
-            Pattern::AllReduce => is_total && found == self.machines[0].output[chunk].as_ref(),
-            Pattern::Reduce(root) if rank == root => is_total,
-            Pattern::ReduceScatter if own => is_total,
-            Pattern::Broadcast(root) => is_term(root, chunk),
-            Pattern::Scatter(root) if own => is_term(root, chunk),
-            Pattern::Gather(root) if rank == root => is_term(Rank::new(chunk), chunk),
-            Pattern::AllGather => is_term(Rank::new(chunk), chunk),
-            Pattern::AllToAll => is_term(Rank::new(chunk), rank.index()),
-            _ if self.in_place => found == self.machines[rank.index()].input[chunk].as_ref(),
-            _ => found.is_none(),
-        }
-    }
-}
-
-impl Machine<'_> {
-    fn check_not_lent(&self, span: Span) -> Result<(), String> {
-        let is_lent = |chunk: &usize| self.loans.iter().any(|loan| loan.1.chunks().contains(chunk));
-        span.chunks().find(is_lent).map_or(Ok(()), |chunk| Err(format!("chunk {chunk} is lent")))
     }
 }

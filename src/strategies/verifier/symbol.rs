@@ -16,8 +16,26 @@ impl Ranks {
         Self(words)
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn first_missing(&self, size: usize) -> Option<Rank> {
+        let is_missing = |rank: &Rank| {
+            self.0.get(rank.index() / 64).is_none_or(|word| word >> (rank.index() % 64) & 1 == 0)
+        };
+        (self.len() < size).then(|| Rank::all(size).find(is_missing))?
+    }
+
+    fn first_common(&self, other: &Self) -> Option<Rank> {
+        let (at, common) = self
+            .0
+            .iter()
+            .zip(&other.0)
+            .map(|(a, b)| a & b)
+            .enumerate()
+            .find(|(_, common)| *common != 0)?;
+        Some(Rank::new(at * 64 + common.trailing_zeros() as usize))
     }
 
     pub fn absorb(&mut self, other: &Self) {
@@ -41,34 +59,48 @@ impl Symbol {
         Self { chunk, terms: Rc::new(Ranks::of(rank)), order: rank.0.into(), complete: false }
     }
 
-    pub fn is_total_of(&self, chunk: usize) -> bool {
-        self.complete && self.chunk == chunk
+    pub fn of_chunk(&self, chunk: usize) -> Self {
+        Self { chunk, ..self.clone() }
     }
 
-    pub fn reduce<'a>(
-        mut sources: impl Iterator<Item = &'a Self>,
-        completes: bool,
-        size: usize,
-        single_step: bool,
-    ) -> Result<Self, &'static str> {
+    pub fn missing(&self, size: usize) -> Option<Rank> {
+        self.terms.first_missing(size)
+    }
+
+    /// Why this is not the sum of `chunk` over all ranks, if it is not.
+    pub fn shortfall(&self, chunk: usize, size: usize) -> Option<String> {
+        match self.missing(size) {
+            _ if self.chunk != chunk => Some(format!("holds chunk {}", self.chunk)),
+            Some(rank) => Some(format!("has lost the term of {rank}")),
+            None => (!self.complete && size > 1).then(|| "is never completed".into()),
+        }
+    }
+
+    /// A mean divides here.
+    pub fn complete(&mut self, size: usize) -> Result<(), String> {
+        match (self.missing(size), std::mem::replace(&mut self.complete, true)) {
+            (Some(rank), _) => Err(format!("is completed without the term of {rank}")),
+            (None, true) => Err("is completed twice".into()),
+            (None, false) => Ok(()),
+        }
+    }
+
+    pub fn reduce<'a>(mut sources: impl Iterator<Item = &'a Self>) -> Result<Self, String> {
         let mut result = sources.next().ok_or("has no source")?.clone();
         for source in sources {
-            let expected = result.terms.len() + source.terms.len();
-            Rc::make_mut(&mut result.terms).absorb(&source.terms);
             if source.chunk != result.chunk {
-                return Err("mixes different chunks");
-            } else if result.terms.len() < expected {
-                return Err("counts a term twice");
-            } else if single_step && !completes {
-                return Err("rounds a partial result");
+                return Err(format!(
+                    "mixes the data of chunks {} and {}",
+                    result.chunk, source.chunk
+                ));
+            } else if let Some(rank) = result.terms.first_common(&source.terms) {
+                return Err(format!("counts the term of {rank} twice"));
             }
-            let hasher = BuildHasherDefault::<DefaultHasher>::default();
-            result.order = hasher.hash_one((result.order, source.order));
+            Rc::make_mut(&mut result.terms).absorb(&source.terms);
+            // Even a pair's order counts: it decides between two NaNs, and between the two zeros.
+            let pair = (result.order, source.order);
+            result.order = BuildHasherDefault::<DefaultHasher>::default().hash_one(pair);
         }
-        if completes && (result.complete || result.terms.len() < size) {
-            return Err("is completed twice, or with a term missing");
-        }
-        result.complete |= completes;
         Ok(result)
     }
 }

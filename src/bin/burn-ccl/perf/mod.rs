@@ -9,7 +9,6 @@ mod report;
 mod subject;
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use burn::tensor::{DType, Device, bf16, f16};
 use burn_ccl::{Communicator, Handle};
@@ -22,7 +21,7 @@ use self::report::Row;
 use self::subject::Setup;
 use crate::Result;
 
-pub fn main(options: Options) -> Result<ExitCode> {
+pub fn main(options: Options) -> Result<()> {
     options.sizes()?;
     let mut ranks = Communicator::connect(&options.config()?)?.into_iter();
     let threads = (0..options.threads).map(|_| {
@@ -35,7 +34,7 @@ pub fn main(options: Options) -> Result<ExitCode> {
         .into_iter()
         .map(|thread| thread.join().unwrap_or(Err("a rank panicked".into())))
         .collect();
-    outcomes.into_iter().collect::<Result<()>>().map(|()| ExitCode::SUCCESS)
+    outcomes.into_iter().collect()
 }
 
 /// Runs the first rank on this thread, and any others as non-blocking calls.
@@ -52,7 +51,11 @@ fn drive(mut ranks: Vec<Communicator>, options: Options) -> Result<()> {
 /// One rank's part in the whole table.
 fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
     let (rank, size, collective) = (comm.rank(), comm.size(), options.collective);
-    let (roots, sizes) = (options.roots(size)?, options.sizes()?);
+    let (caller, roots) = match options.plan()? {
+        Some((plan, root)) => (comm.executor(&plan)?, vec![root]),
+        None => (comm.clone(), options.roots(size)?),
+    };
+    let sizes = options.sizes()?;
     let mut out: Box<dyn Write> =
         if rank == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
     let title = format!(
@@ -90,7 +93,7 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
                     op: op_name.clone(),
                     measurements: [None; 2],
                 };
-                fill(&mut row, comm, device.as_ref(), options)?;
+                fill(&mut row, [comm, &caller], device.as_ref(), options)?;
                 if options.json {
                     row.write_json(&mut out)?
                 } else {
@@ -112,7 +115,7 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
     if wrong == 0 { Ok(()) } else { Err(format!("{wrong} elements were wrong").into()) }
 }
 
-type Fill = fn(&mut Row, &Communicator, Option<&Device>, &Options) -> Result<()>;
+type Fill = fn(&mut Row, [&Communicator; 2], Option<&Device>, &Options) -> Result<()>;
 
 fn typed(data_type: DataType) -> (DType, Fill) {
     fn of<T: Sample>() -> (DType, Fill) {
@@ -134,10 +137,11 @@ fn typed(data_type: DataType) -> (DType, Fill) {
     }
 }
 
-/// Rounds the row's size down to whole elements and blocks, and measures it.
+/// Rounds the row's size down to whole elements and blocks, and measures it. `caller` makes the
+/// calls that are timed, and `comm` all others.
 fn fill<T: Sample>(
     row: &mut Row,
-    comm: &Communicator,
+    [comm, caller]: [&Communicator; 2],
     device: Option<&Device>,
     options: &Options,
 ) -> Result<()> {
@@ -146,7 +150,8 @@ fn fill<T: Sample>(
     row.bytes = row.case.count * size_of::<T>();
     for in_place in [false, true] {
         if !options.json || in_place == options.collective.is_usually_in_place() {
-            let setup = Setup { comm, case: row.case, in_place, shared: options.shared > 0 };
+            let setup =
+                Setup { comm: caller, case: row.case, in_place, shared: options.shared > 0 };
             if let Some(mut subject) = setup.subject::<T>(device)? {
                 row.measurements[usize::from(in_place)] =
                     Some(measure::measure(&mut *subject, comm, options)?);

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use burn_ccl::{CollectiveConfig, ReduceOperation};
+use burn_ccl::{CollectiveConfig, ExecutionPlan, ReduceOperation, plan};
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
 
 use super::case::Collective;
 use crate::Result;
+use crate::values::{parse_size, positive};
 
 const MOST_SIZES: usize = 100_000;
 
@@ -16,6 +16,7 @@ const MOST_SIZES: usize = 100_000;
     after_help = "For processes, start it under a launcher: burn-ccl run -n 2 -- burn-ccl perf all_reduce"
 )]
 pub struct Options {
+    /// What to time
     pub collective: Collective,
 
     /// Threads in each process
@@ -81,6 +82,9 @@ pub struct Options {
     /// direct, as far as the collective has it
     #[arg(long)]
     strategy: Option<String>,
+    /// Run this execution plan in place of a strategy
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["strategy", "root"])]
+    plan: Option<PathBuf>,
     /// Time Burn tensors in place of slices
     #[arg(long)]
     tensor: bool,
@@ -145,23 +149,6 @@ fn expand<T: ValueEnum + Copy + PartialEq>(choice: T) -> Vec<T> {
     if choice == all { each.into() } else { vec![choice] }
 }
 
-fn positive() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=u32::MAX.into())
-}
-
-fn parse_size(text: &str) -> std::result::Result<usize, &'static str> {
-    let text = text.to_ascii_uppercase();
-    let text = text.trim_end_matches("IB").trim_end_matches('B');
-    let power = ["K", "M", "G"].iter().position(|unit| text.ends_with(unit)).map_or(0, |at| at + 1);
-    match text[..text.len() - power.min(1)]
-        .parse::<f64>()
-        .map(|number| number * (1u64 << (10 * power)) as f64)
-    {
-        Ok(bytes @ 0.0..=1e15) => Ok(bytes as usize),
-        _ => Err("a size is a number of bytes, which may end in K, M or G"),
-    }
-}
-
 impl Options {
     pub fn sizes(&self) -> Result<Vec<usize>> {
         const DEFAULT: usize = 32 << 20;
@@ -220,6 +207,32 @@ impl Options {
                     .into())
             }
         }
+    }
+
+    /// The plan to run, if there is one, and its root.
+    pub fn plan(&self) -> Result<Option<(ExecutionPlan, Option<usize>)>> {
+        let Some(plan) = self.plan.as_ref().map(ExecutionPlan::load).transpose()? else {
+            return Ok(None);
+        };
+        let (collective, root) = match plan.collective() {
+            plan::Collective::AllReduce => (Collective::AllReduce, None),
+            plan::Collective::Reduce(root) => (Collective::Reduce, Some(root)),
+            plan::Collective::Broadcast(root) => (Collective::Broadcast, Some(root)),
+            plan::Collective::AllGather => (Collective::AllGather, None),
+            plan::Collective::ReduceScatter => (Collective::ReduceScatter, None),
+            plan::Collective::AllToAll => (Collective::Alltoall, None),
+            plan::Collective::Gather(root) => (Collective::Gather, Some(root)),
+            plan::Collective::Scatter(root) => (Collective::Scatter, Some(root)),
+        };
+        if collective != self.collective {
+            return Err(format!(
+                "the plan is for {}, not {}",
+                name(collective),
+                name(self.collective)
+            )
+            .into());
+        }
+        Ok(Some((plan, root.map(usize::from))))
     }
 
     pub fn config(&self) -> Result<CollectiveConfig> {

@@ -4,6 +4,7 @@ use plotters::prelude::*;
 
 use super::report::Row;
 use crate::Result;
+use crate::values::size_label;
 
 /// A curve for each type, operator and root. A log scale has no place for size 0.
 pub fn draw(rows: &[Row], title: &str) -> Result<String> {
@@ -66,9 +67,4 @@ pub fn draw(rows: &[Row], title: &str) -> Result<String> {
     page.present()?;
     drop(page);
     Ok(svg)
-}
-
-fn size_label(bytes: f64) -> String {
-    let power = (bytes.max(1.0).log2() as usize / 10).min(3);
-    format!("{:.0} {}", bytes / (1u64 << (10 * power)) as f64, ["B", "KiB", "MiB", "GiB"][power])
 }

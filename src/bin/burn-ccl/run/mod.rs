@@ -1,146 +1,79 @@
-//! `burn-ccl run`: starts the ranks, and sees to it that they end together.
+//! `burn-ccl run`: decides where the ranks run and meet.
 
+mod hosts;
+mod job;
 mod output;
+mod process;
+mod remote;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(not(unix), path = "other.rs")]
 mod system;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
-use std::process::{Child, Command, ExitCode, Stdio};
-use std::time::{Duration, Instant};
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use burn_ccl::{MAX_RANKS, Orchestrator, Secret};
 
-use self::output::Pump;
-use self::system::{Signals, Stop};
+use self::process::Launch;
 use crate::Result;
-
-/// After a rank has failed, the others get this long to say why they stop too.
-const TIME_TO_NOTICE: Duration = Duration::from_millis(700);
-/// And this long after being asked to stop, before they are killed.
-const TIME_TO_STOP: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with the status of the first rank to fail, after stopping the rest.")]
 pub struct Options {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS as i64))]
-    ranks: u32,
-
+    /// How many ranks to start [default with hosts: one for each slot]
+    #[arg(short = 'n', long, required_unless_present_any = ["hosts", "hostfile"], value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS as i64))]
+    ranks: Option<u32>,
+    /// Start them over ssh, such as `a,me@b:4`. Each host needs the program at the same path
+    #[arg(long, value_name = "HOST[:SLOTS],...")]
+    hosts: Option<String>,
+    /// The same from a file, with `HOST`, `HOST:SLOTS` or `HOST slots=N` on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
+    hostfile: Option<PathBuf>,
+    /// The command that reaches a host, with any options of its own
+    #[arg(long, value_name = "COMMAND", default_value = "ssh")]
+    ssh: String,
+    /// Pass this variable to other hosts too, as those that start with BURN_CCL_ are
+    #[arg(short = 'x', long = "export", value_name = "NAME")]
+    exports: Vec<String>,
+    /// Meet at this address of this host, under your standing secret in place of a fresh one, so
+    /// that aggregation servers can join
+    #[arg(long, value_name = "HOST:PORT")]
+    address: Option<String>,
+    /// How often each rank is started again after it has failed
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    max_restarts: u32,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
-struct Process {
-    child: Child,
-    status: Option<u8>,
-}
-
-/// Kills whatever is left when dropped, so that no error leaves ranks behind.
-#[derive(Default)]
-struct Job {
-    ranks: Vec<Process>,
-    pumps: Vec<Pump>,
-}
-
 pub fn main(options: Options) -> Result<ExitCode> {
-    let mut signals = Signals::catch()?;
-    let secret = Secret::generate()?;
-    let orchestrator = Orchestrator::start("127.0.0.1:0", secret.clone())?;
-    let mut job = Job::default();
-    for rank in 0..options.ranks {
-        let mut command = Command::new(&options.command[0]);
-        command
-            .args(&options.command[1..])
-            .env("BURN_CCL_RANK", rank.to_string())
-            .env("BURN_CCL_SIZE", options.ranks.to_string())
-            .env("BURN_CCL_ADDR", orchestrator.address().to_string())
-            .env("BURN_CCL_SECRET", secret.expose());
-        if let Err(error) = job.start(command) {
-            eprintln!("burn-ccl: cannot start {}: {error}", options.command[0].display());
-            // What a shell would exit with.
-            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
+    let hosts = match (&options.hosts, &options.hostfile) {
+        (Some(list), _) => hosts::parse(list)?,
+        (_, Some(path)) => hosts::read(path)?,
+        _ => hosts::parse("localhost")?,
+    };
+    let hosts = hosts::assign(&hosts, options.ranks.map(|ranks| ranks as usize))?;
+    let (secret, address) = match &options.address {
+        Some(address) => (Secret::from_env()?, address.as_str()),
+        None if hosts.iter().all(Option::is_none) => (Secret::generate()?, "127.0.0.1:0"),
+        // Where IPv6 works, a Unix socket on it takes IPv4 too.
+        None if cfg!(unix) && TcpListener::bind("[::1]:0").is_ok() => {
+            (Secret::generate()?, "[::]:0")
         }
-    }
-    let failure = job.supervise(&mut signals, &orchestrator)?;
-    Pump::drain(&job.pumps);
-    if let Some((rank, status)) = failure {
-        eprintln!("burn-ccl: rank {rank} failed with status {status}");
-    }
-    Ok(ExitCode::from(failure.map_or(0, |(_, status)| status)))
-}
-
-impl Job {
-    fn start(&mut self, mut command: Command) -> io::Result<()> {
-        let rank = self.ranks.len();
-        // Ranks are not in the terminal's foreground, so reading from it would stop them.
-        let has_input = rank == 0 && !io::stdin().is_terminal();
-        command.stdin(if has_input { Stdio::inherit() } else { Stdio::null() });
-        let mut child =
-            system::isolate(&mut command).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let (stdout, stderr) =
-            (child.stdout.take().expect("piped"), child.stderr.take().expect("piped"));
-        self.ranks.push(Process { child, status: None });
-        self.pumps.push(Pump::start(stdout, io::stdout(), None)?);
-        self.pumps.push(Pump::start(stderr, io::stderr(), Some(format!("[rank {rank}] ")))?);
-        Ok(())
-    }
-
-    /// Waits until every rank has ended. Returns the rank that failed first, with its status.
-    fn supervise(
-        &mut self,
-        signals: &mut Signals,
-        orchestrator: &Orchestrator,
-    ) -> io::Result<Option<(usize, u8)>> {
-        let (mut failure, mut failed_at, mut is_stopping) = (None, None::<Instant>, false);
-        while self.ranks.iter().any(|rank| rank.status.is_none()) {
-            std::thread::sleep(Duration::from_millis(10));
-            signals.forward(self.ranks.iter().map(|rank| &rank.child));
-            for (rank, process) in
-                self.ranks.iter_mut().enumerate().filter(|(_, it)| it.status.is_none())
-            {
-                process.status = process.child.try_wait()?.map(system::status_code);
-                // The rank that brought the others down may be slower to exit than they are.
-                let is_cause = || !is_stopping && orchestrator.first_to_stop() == Some(rank);
-                if let Some(status @ 1..) = process.status
-                    && (failure.is_none() || is_cause())
-                {
-                    failure = Some((rank, status));
-                    failed_at.get_or_insert_with(Instant::now);
-                }
-            }
-            match failed_at.map(|failed| failed.elapsed()) {
-                Some(since) if since > TIME_TO_NOTICE + TIME_TO_STOP => self.stop(Stop::Kill),
-                Some(since) if since > TIME_TO_NOTICE && !is_stopping => {
-                    is_stopping = true;
-                    self.stop(Stop::Ask);
-                }
-                _ => {}
-            }
-        }
-        if failure.is_some() {
-            // For the children that ranks have left behind.
-            self.stop(Stop::Kill);
-        }
-        Ok(failure)
-    }
-
-    fn stop(&mut self, how: Stop) {
-        self.ranks.iter_mut().for_each(|rank| system::stop(&mut rank.child, how));
-    }
-}
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        for rank in self.ranks.iter_mut().filter(|rank| rank.status.is_none()) {
-            system::stop(&mut rank.child, Stop::Kill);
-            let _ = rank.child.wait();
-        }
-    }
+        None => (Secret::generate()?, "0.0.0.0:0"),
+    };
+    let orchestrator = Orchestrator::start(address, secret.clone())?;
+    let ssh = shlex::split(&options.ssh).filter(|words| !words.is_empty());
+    let launch = Launch {
+        hosts,
+        secret,
+        address: orchestrator.address(),
+        command: options.command,
+        ssh: ssh.ok_or("--ssh must be a command, with its quotes closed")?,
+        exports: options.exports,
+    };
+    job::run(&launch, &orchestrator, options.max_restarts).map(ExitCode::from)
 }

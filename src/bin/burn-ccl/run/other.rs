@@ -3,17 +3,19 @@
 use std::io;
 use std::process::{Child, Command, ExitStatus};
 
-#[derive(Clone, Copy)]
-pub enum Stop {
-    Ask,
-    Kill,
+#[derive(Clone, Copy, PartialEq)]
+pub struct Signal {
+    pub name: &'static str,
 }
+
+pub const TERMINATE: Signal = Signal { name: "TERM" };
+pub const KILL: Signal = Signal { name: "KILL" };
 
 pub fn isolate(command: &mut Command) -> &mut Command {
     command
 }
 
-pub fn stop(child: &mut Child, _: Stop) {
+pub fn send(child: &mut Child, _: Signal) {
     let _ = child.kill();
 }
 
@@ -28,5 +30,5 @@ impl Signals {
         Ok(Self)
     }
 
-    pub fn forward<'a>(&mut self, _: impl Iterator<Item = &'a Child>) {}
+    pub fn forward(&mut self, _: impl FnMut(Signal)) {}
 }

@@ -4,34 +4,35 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{self, Pid};
 use signal_hook::consts::signal::*;
 
-#[derive(Clone, Copy)]
-pub enum Stop {
-    Ask,
-    Kill,
+#[derive(Clone, Copy, PartialEq)]
+pub struct Signal {
+    number: i32,
+    /// As `kill -s` takes it: numbers differ between systems.
+    pub name: &'static str,
 }
+
+pub const TERMINATE: Signal = Signal { number: SIGTERM, name: "TERM" };
+pub const KILL: Signal = Signal { number: SIGKILL, name: "KILL" };
 
 /// Gives the rank a process group, so that a signal reaches its children too, and only once.
 pub fn isolate(command: &mut Command) -> &mut Command {
     #[cfg(target_os = "linux")]
     {
         let die_with_launcher =
-            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+            || Ok(process::set_parent_process_death_signal(Some(process::Signal::KILL))?);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(die_with_launcher) };
     }
     command.process_group(0)
 }
 
-fn signal(child: &Child, signal: Signal) {
+pub fn send(child: &mut Child, signal: Signal) {
+    let signal = process::Signal::from_named_raw(signal.number).expect("it has a name");
     // The only error is that the group is empty by now.
-    let _ = kill_process_group(Pid::from_child(child), signal);
-}
-
-pub fn stop(child: &mut Child, how: Stop) {
-    signal(child, if matches!(how, Stop::Ask) { Signal::TERM } else { Signal::KILL });
+    let _ = process::kill_process_group(Pid::from_child(child), signal);
 }
 
 /// As a shell reports it.
@@ -54,14 +55,15 @@ impl Signals {
     }
 
     /// Passes on the signals that have come. A second Ctrl-C kills.
-    pub fn forward<'a>(&mut self, children: impl Iterator<Item = &'a Child> + Clone) {
+    pub fn forward(&mut self, mut send: impl FnMut(Signal)) {
         for number in self.caught.pending() {
             self.interrupts += u32::from(number == SIGINT);
-            let forwarded = if number == SIGINT && self.interrupts > 1 { SIGKILL } else { number };
-            let forwarded =
-                Signal::from_named_raw(forwarded).expect("only named signals are caught");
-            children.clone().for_each(|child| signal(child, forwarded));
+            let name = signal_hook::low_level::signal_name(number).expect("it has a name");
+            let signal = Signal { number, name: name.trim_start_matches("SIG") };
+            send(if number == SIGINT && self.interrupts > 1 { KILL } else { signal });
             if number == SIGTSTP {
+                // Lets the signal reach other hosts, which would take our silence for a loss.
+                std::thread::sleep(std::time::Duration::from_millis(50));
                 let _ = signal_hook::low_level::emulate_default_handler(number);
             }
         }

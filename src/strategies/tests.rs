@@ -1,4 +1,7 @@
-use super::verify;
+//! The verifier's proofs of every generator, and the selector's choices.
+
+use super::recipe::Recipe;
+use super::verifier::{Claim, Proof};
 use crate::rank::Rank;
 use crate::strategies::choice::Levels;
 use crate::strategies::choice::Strategy::{self, *};
@@ -11,7 +14,7 @@ const TREES: [Strategy; 4] = [Centralized, Tree(1), Tree(2), Tree(5)];
 
 fn topology(size: usize, host: impl Fn(usize) -> usize) -> Topology {
     let place =
-        |rank| Place { machine: host(rank), host: host(rank), process: rank, crowded: false };
+        |rank| Seat { machine: host(rank), host: host(rank), process: rank, crowded: false };
     Topology::new((0..size).map(place).collect())
 }
 
@@ -24,9 +27,34 @@ fn plans(recipe: Recipe, topology: &Topology) -> Vec<Plan> {
     Rank::all(topology.size()).map(|rank| recipe.plan(topology, rank)).collect()
 }
 
+fn verify(pattern: Pattern, plans: &[Plan], size: usize) -> Result<Proof, String> {
+    verifier::verify(Claim { pattern, plans, size, in_place: true, is_loaded: false })
+}
+
+fn select(
+    pattern: Pattern,
+    bytes: usize,
+    single_step: bool,
+    topology: &Topology,
+    wishes: Preferences,
+) -> Recipe {
+    let request = Request { pattern, bytes, single_step, is_even: true };
+    let catalog = Catalog::new(wishes, Vec::new(), TuningTable::default());
+    Recipe { pattern, algorithm: catalog.select(request, topology).algorithm }
+}
+
 fn prove(recipe: Recipe, topology: &Topology, single_step: bool) {
-    if let Err(fault) = verify(recipe.pattern, &plans(recipe, topology), single_step) {
-        panic!("{recipe:?} on {:?}: {fault}", topology.hosts());
+    let mut plans = plans(recipe, topology);
+    if let Algorithm::Aggregated { single_step, .. } = recipe.algorithm {
+        let (chunks, servers) = (plans[0].chunks, topology.servers());
+        let share = |server| (server..chunks).step_by(servers);
+        plans.extend(
+            (0..servers).map(|it| aggregated::server(topology, share(it), chunks, single_step)),
+        );
+    }
+    match verify(recipe.pattern, &plans, topology.size()) {
+        Ok(proof) => assert!(proof.is_single_step || !single_step, "{recipe:?} rounds twice"),
+        Err(fault) => panic!("{recipe:?} on {:?}: {fault}", topology.hosts()),
     }
 }
 
@@ -83,8 +111,7 @@ fn whatever_is_asked_for_half_types_are_rounded_once() {
                     blocks: levels,
                 };
                 for bytes in [0, 1 << 16, 1 << 30] {
-                    let request = Request { pattern, bytes, single_step: true };
-                    prove(select(request, &topology, &wishes), &topology, true);
+                    prove(select(pattern, bytes, true, &topology, wishes), &topology, true);
                 }
             }
         }
@@ -94,9 +121,11 @@ fn whatever_is_asked_for_half_types_are_rounded_once() {
 #[test]
 fn auto_follows_size_and_topology() {
     let choice = |bytes, topology| {
-        let request = Request { pattern: Pattern::AllReduce, bytes, single_step: false };
-        select(request, &topology, &Preferences::default()).algorithm
+        select(Pattern::AllReduce, bytes, false, &topology, Preferences::default()).algorithm
     };
+    let with_servers = |servers| choice(1 << 24, topology(4, |rank| rank).with_network(1, servers));
+    assert!(matches!(with_servers(4), Algorithm::Aggregated { .. }));
+    assert!(matches!(with_servers(2), Algorithm::Flat(_)));
     assert_eq!(choice(8, topology(2, |_| 0)), Algorithm::Flat(OneShot));
     assert_eq!(choice(1 << 26, topology(2, |_| 0)), Algorithm::Flat(TwoShot));
     assert_eq!(choice(1 << 28, topology(8, |rank| rank)), Algorithm::Flat(Ring));
@@ -112,8 +141,8 @@ fn each_kind_of_damage_is_found() {
     let cases: [(Strategy, Damage, &str); 7] = [
         (Ring, |steps| drop(steps.remove(1)), "does not match"),
         (OneShot, |steps| steps[1].sources.push(Operand::Input), "twice"),
-        (OneShot, |steps| steps[1].sources.reverse(), "wrong chunk"),
-        (OneShot, |steps| steps[1].completes = false, "wrong chunk"),
+        (OneShot, |steps| steps[1].sources.reverse(), "another order"),
+        (OneShot, |steps| steps[1].completes = false, "never completed"),
         (OneShot, |steps| drop(steps.remove(0)), "deadlock"),
         (OneShot, |steps| steps[0].span.start = 1, "out of bounds"),
         (TwoShot, |steps| steps[0].sources = vec![Operand::Output], "unwritten"),
@@ -122,7 +151,39 @@ fn each_kind_of_damage_is_found() {
         let recipe = Recipe { pattern: Pattern::AllReduce, algorithm: Algorithm::Flat(strategy) };
         let mut plans = plans(recipe, &topology(4, |_| 0));
         damage(&mut plans[1].steps);
-        let fault = verify(recipe.pattern, &plans, false).unwrap_err();
+        let fault = verify(recipe.pattern, &plans, 4).err().unwrap();
         assert!(fault.contains(expected), "{strategy:?}: expected `{expected}`, got `{fault}`");
+    }
+}
+
+#[test]
+fn the_way_through_servers_is_right_for_1_to_64_ranks() {
+    for topology in (1..=64).flat_map(topologies) {
+        for (servers, layers, single_step) in [(1, 1, false), (3, 4, false), (2, 3, true)] {
+            let recipe = Recipe {
+                pattern: Pattern::AllReduce,
+                algorithm: Algorithm::Aggregated { layers, single_step },
+            };
+            prove(recipe, &topology.clone().with_network(1, servers), single_step);
+        }
+    }
+}
+
+/// With `--nocapture`, this prints the predictions that the manual quotes.
+#[test]
+fn what_auto_chooses_for_up_to_1024_ranks_is_right() {
+    for (size, per_host) in [(16, 8), (128, 8), (1024, 8), (1024, 1)] {
+        let topology = topology(size, |rank| rank / per_host);
+        for bytes in [4 << 10, 1 << 20, 256 << 20] {
+            let request =
+                Request { pattern: Pattern::AllReduce, bytes, single_step: false, is_even: true };
+            let (algorithm, nanoseconds) =
+                selector::built_in(request, &topology, &Preferences::default());
+            println!(
+                "{size} ranks, {per_host} a host, {bytes} bytes: {algorithm:?}, {:.2} ms",
+                nanoseconds / 1e6
+            );
+            prove(Recipe { pattern: request.pattern, algorithm }, &topology, false);
+        }
     }
 }

@@ -1,0 +1,86 @@
+//! Keeps a forked child from holding our sockets open, which would hide its parent's death.
+
+use std::ops::Deref;
+
+use rustix::fd::AsFd;
+
+/// A socket that a child made by `fork` does not get.
+pub struct Uninherited<T: AsFd>(T);
+
+impl<T: AsFd> Uninherited<T> {
+    pub fn new(socket: T) -> Self {
+        #[cfg(unix)]
+        unix::add(socket.as_fd());
+        Self(socket)
+    }
+}
+
+impl<T: AsFd> Deref for Uninherited<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[cfg(unix)]
+impl<T: AsFd> Drop for Uninherited<T> {
+    fn drop(&mut self) {
+        unix::remove(self.0.as_fd());
+    }
+}
+
+#[cfg(unix)]
+mod unix {
+    use std::cell::Cell;
+    use std::collections::BTreeSet;
+    use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+    use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+    type Sockets = MutexGuard<'static, BTreeSet<RawFd>>;
+
+    thread_local! {
+        /// Held across a fork, so that the child's copy is whole.
+        static HELD: Cell<Option<Sockets>> = const { Cell::new(None) };
+    }
+
+    fn sockets() -> Sockets {
+        static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+        SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add(socket: BorrowedFd) {
+        static INSTALL: Once = Once::new();
+        // SAFETY: the handlers are plain functions that do not unwind.
+        INSTALL.call_once(|| {
+            _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+        });
+        sockets().insert(socket.as_raw_fd());
+    }
+
+    pub fn remove(socket: BorrowedFd) {
+        sockets().remove(&socket.as_raw_fd());
+    }
+
+    extern "C" fn before() {
+        let _ = HELD.try_with(|held| held.set(Some(sockets())));
+    }
+
+    extern "C" fn in_parent() {
+        let _ = HELD.try_with(Cell::take);
+    }
+
+    /// The numbers stay taken, since their owners will close them.
+    extern "C" fn in_child() {
+        let Ok(Some(sockets)) = HELD.try_with(Cell::take) else { return };
+        // SAFETY: these calls are allowed after a fork, and touch only descriptors of ours.
+        unsafe {
+            let nothing = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+            for &socket in sockets.iter() {
+                libc::dup2(nothing, socket);
+                libc::fcntl(socket, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
+            libc::close(nothing);
+        }
+    }
+}

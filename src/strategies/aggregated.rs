@@ -1,0 +1,61 @@
+//! An all-reduce through servers that hold no data: each worker sends its tensor once, a share to
+//! each server, and receives it once.
+
+use super::choice::Strategy;
+use super::plan::Operand::{Input, Output, Peer};
+use super::plan::{Builder, Plan, Span, Team, Terms};
+use super::topology::Topology;
+use super::tree::Node;
+use crate::rank::Rank;
+
+/// The ranks that talk to the servers: the first of each host, or all if no partial sum may travel.
+fn workers(topology: &Topology, single_step: bool) -> Vec<Rank> {
+    if single_step {
+        topology.by_host()
+    } else {
+        topology.hosts().iter().map(|host| host[0]).collect()
+    }
+}
+
+/// The data is cut into layers of one chunk a server. A worker sends each layer before it takes
+/// the one before, which keeps both directions of its link busy.
+pub fn worker(topology: &Topology, rank: Rank, layers: usize, single_step: bool) -> Plan {
+    let (alone, servers) = ([rank], topology.servers());
+    let team = Team::of(if single_step { &alone } else { topology.host_of(rank) }, rank)
+        .expect("a rank is on its host");
+    let chunks = |layer: usize| {
+        (0..servers).map(move |server| {
+            (Span::chunk(layer * servers + server), Peer(Rank::new(topology.size() + server)))
+        })
+    };
+    let tree = |server| {
+        let node = Node::new(team, 0, Strategy::Centralized);
+        Node { parent: node.parent.or(Some(server)), ..node }
+    };
+
+    let mut plan = Builder::default();
+    for layer in 0..=layers {
+        for (span, server) in chunks(layer).filter(|_| layer < layers) {
+            tree(server).reduce(&mut plan, span, Terms { source: Input, completes: false });
+        }
+        for (span, server) in layer.checked_sub(1).into_iter().flat_map(chunks) {
+            tree(server).broadcast(&mut plan, span, Output);
+        }
+    }
+    Plan::new(layers * servers, 1, plan.steps)
+}
+
+/// A server does the same for each of these `chunks`, so at run time it needs to know of one only.
+pub fn server(
+    topology: &Topology,
+    chunks: impl Iterator<Item = usize>,
+    of: usize,
+    single_step: bool,
+) -> Plan {
+    let (mut plan, workers) = (Builder::default(), workers(topology, single_step));
+    for chunk in chunks {
+        let all = || workers.iter().copied().map(Peer);
+        plan.reduce(Span::chunk(chunk), all(), all(), true);
+    }
+    Plan::new(of, 1, plan.steps)
+}

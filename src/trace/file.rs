@@ -1,0 +1,198 @@
+//! One rank's trace, as a JSON array in the Trace Event format that Perfetto opens.
+//!
+//! A thread writes what has gathered a few times a second, and closes the array each time. So even
+//! a process that is killed leaves a whole file.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::Event;
+use crate::rank::Rank;
+use crate::signature::Signature;
+
+const PERIOD: Duration = Duration::from_millis(200);
+/// With more events than this unwritten, the rank writes them itself.
+const MOST_PENDING: usize = 1 << 16;
+const END: &[u8] = b"\n]\n";
+
+/// The files of this process, and the names that it has used.
+static FILES: Mutex<(Vec<Weak<TraceFile>>, BTreeSet<PathBuf>)> =
+    Mutex::new((Vec::new(), BTreeSet::new()));
+
+pub fn flush_all() {
+    let files = FILES.try_lock_for(PERIOD).map(|files| files.0.clone());
+    files
+        .iter()
+        .flatten()
+        .filter_map(Weak::upgrade)
+        .filter(|it| it.process == std::process::id())
+        .for_each(|it| it.flush());
+}
+
+pub struct TraceFile {
+    /// A forked child must leave the file alone.
+    process: u32,
+    pending: Mutex<Vec<(u32, Event)>>,
+    writer: Mutex<Writer>,
+}
+
+struct Writer {
+    /// `None` once writing has failed.
+    file: Option<File>,
+    /// What Perfetto takes for the rank's process id.
+    pid: u64,
+    /// An instant, and the group's time then in nanoseconds.
+    epoch: (Instant, u64),
+    bytes_sent: u64,
+    /// The last kind of call, and the part of its line that stays the same.
+    label: Option<((Signature, Arc<str>), String)>,
+    text: Vec<u8>,
+}
+
+fn thread_number() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Ordering::Relaxed));
+    NUMBER.try_with(|number| *number).unwrap_or(0)
+}
+
+impl TraceFile {
+    /// A job's first group has `rank-N.json`, and any other its id in the name as well.
+    pub fn create(
+        folder: &Path,
+        rank: Rank,
+        group: u64,
+        generation: u64,
+        clock_offset: i64,
+    ) -> io::Result<Arc<Self>> {
+        let (files, names) = &mut *FILES.lock();
+        let is_first = generation == 0 && names.insert(folder.join(rank.0.to_string()));
+        let (suffix, pid) = match is_first {
+            true => (String::new(), u64::from(rank.0) + 1),
+            false => (
+                format!("-group-{group:016x}"),
+                (((group >> 48) + 1) << 14) + u64::from(rank.0) + 1,
+            ),
+        };
+        std::fs::create_dir_all(folder)?;
+        let mut file = File::create(folder.join(format!("rank-{}{suffix}.json", rank.0)))?;
+        let name = json!({ "name": "process_name", "ph": "M", "pid": pid, "args": { "name": format!("{rank}{suffix}") } });
+        append(&mut file, &mut format!("[\n{name}").into())?;
+
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let epoch = (Instant::now(), now.saturating_add_signed(clock_offset));
+        let writer = Mutex::new(Writer {
+            file: Some(file),
+            pid,
+            epoch,
+            bytes_sent: 0,
+            label: None,
+            text: Vec::new(),
+        });
+        let trace =
+            Arc::new(Self { process: std::process::id(), pending: Mutex::default(), writer });
+        let weak = Arc::downgrade(&trace);
+        files.retain(|file| file.strong_count() > 0);
+        files.push(weak.clone());
+        std::thread::Builder::new().name("burn-ccl trace".into()).spawn(move || {
+            while weak.upgrade().map(|trace| trace.flush()).is_some() {
+                std::thread::sleep(PERIOD);
+            }
+        })?;
+        Ok(trace)
+    }
+
+    pub fn add(&self, event: Event) {
+        let mut pending = self.pending.lock();
+        pending.push((thread_number(), event));
+        if pending.len() > MOST_PENDING {
+            drop(pending);
+            self.flush();
+        }
+    }
+
+    /// Notes a failure, at once.
+    pub fn mark(&self, error: &str) {
+        let mut writer = self.writer.lock();
+        let (pid, now) = (writer.pid, writer.time(Instant::now()));
+        let _ = write!(
+            writer.text,
+            r#",{}{{"name":"failure","ph":"i","s":"p","pid":{pid},"tid":{},"ts":{now},"args":{}}}"#,
+            '\n',
+            thread_number(),
+            json!({ "error": error })
+        );
+        drop(writer);
+        self.flush();
+    }
+
+    pub fn flush(&self) {
+        let writer = &mut *self.writer.lock();
+        let events = std::mem::take(&mut *self.pending.lock());
+        events.into_iter().for_each(|(thread, event)| writer.describe(thread, event));
+        if let Some(Err(error)) = writer
+            .file
+            .as_mut()
+            .filter(|_| !writer.text.is_empty())
+            .map(|file| append(file, &mut writer.text))
+        {
+            eprintln!("burn-ccl: the trace ends here, as it cannot be written: {error}");
+            writer.file = None;
+        }
+        writer.text.clear();
+    }
+}
+
+fn append(file: &mut File, text: &mut Vec<u8>) -> io::Result<()> {
+    text.extend(END);
+    file.write_all(text)?;
+    file.seek_relative(-(END.len() as i64))
+}
+
+/// The format counts in microseconds.
+struct Nanoseconds(u64);
+
+impl std::fmt::Display for Nanoseconds {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
+    }
+}
+
+impl Writer {
+    fn time(&self, instant: Instant) -> Nanoseconds {
+        Nanoseconds(self.epoch.1 + instant.duration_since(self.epoch.0).as_nanos() as u64)
+    }
+
+    fn describe(
+        &mut self,
+        thread: u32,
+        Event { call, signature, strategy, bytes, bytes_sent, start, duration, waited, .. }: Event,
+    ) {
+        let (pid, begin, end) = (self.pid, self.time(start), self.time(start + duration));
+        let kind = (signature, strategy);
+        self.label.take_if(|(last, _)| *last != kind);
+        let (_, label) = self.label.get_or_insert_with(|| {
+            let dtype = json!(signature.data_type().map(|it| it.to_string()));
+            let label = format!(r#"{{"name":{},"cat":"burn-ccl","ph":"X","pid":{pid},"args":{{"dtype":{dtype},"strategy":{},"#, json!(signature.name()), json!(*kind.1));
+            (kind, label)
+        });
+        let [duration, waited] = [duration, waited].map(|time| Nanoseconds(time.as_nanos() as u64));
+        self.bytes_sent += bytes_sent;
+        let (text, sent) = (&mut self.text, self.bytes_sent);
+        let _ = writeln!(
+            text,
+            ",\n{label}\"call\":{call},\"bytes\":{bytes},\"waited_us\":{waited}}},\"tid\":{thread},\"ts\":{begin},\"dur\":{duration}}},"
+        );
+        let _ = write!(
+            text,
+            r#"{{"name":"bytes sent","ph":"C","pid":{pid},"ts":{end},"args":{{"total":{sent}}}}}"#
+        );
+    }
+}

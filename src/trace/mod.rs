@@ -1,0 +1,148 @@
+//! Counts a rank's calls, and reports each to a trace file and to `tracing`.
+
+mod file;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use self::file::TraceFile;
+pub(crate) use self::file::flush_all;
+use crate::error::{CollectiveError, Result};
+use crate::rank::Rank;
+use crate::signature::Signature;
+
+/// What a rank's calls have come to. Calls that the library makes within others count too. What
+/// stays on a GPU, or goes through NCCL, is not among the bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Collectives, sends and receives.
+    pub calls: u64,
+    /// Of data, to other ranks.
+    pub bytes_sent: u64,
+    /// In calls, while [timing](crate::Communicator::start_timing) was on.
+    pub time: Duration,
+    /// The part of `time` that was spent waiting for other ranks.
+    pub waited: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Track {
+    /// A collective. Its other rails run beside rail 0.
+    Rail(usize),
+    Messages,
+}
+
+pub(crate) struct Event {
+    pub track: Track,
+    pub call: u64,
+    pub signature: Signature,
+    pub strategy: Arc<str>,
+    pub bytes: usize,
+    pub bytes_sent: u64,
+    pub start: Instant,
+    pub duration: Duration,
+    pub waited: Duration,
+}
+
+pub(crate) struct Meter {
+    rank: Rank,
+    is_timing: AtomicBool,
+    /// Calls and bytes. Rail 0 has its own, as it runs one call at a time and so needs no atomic sum.
+    counts: [[AtomicU64; 2]; 2],
+    nanoseconds: [AtomicU64; 2],
+    file: Option<Arc<TraceFile>>,
+}
+
+impl Meter {
+    /// `clock_offset` is what brings this host's clock to the group's, in nanoseconds.
+    pub fn for_ranks(
+        ranks: &[Rank],
+        folder: Option<&Path>,
+        group: u64,
+        generation: u64,
+        clock_offset: i64,
+    ) -> Result<Vec<Self>> {
+        let meter = |&rank: &Rank| {
+            let create = |folder: &Path| {
+                TraceFile::create(folder, rank, group, generation, clock_offset).map_err(|error| {
+                    CollectiveError::system(format!("write a trace in {}", folder.display()), error)
+                })
+            };
+            let (file, (counts, nanoseconds)) =
+                (folder.map(create).transpose()?, Default::default());
+            Ok(Self { rank, is_timing: AtomicBool::new(file.is_some()), counts, nanoseconds, file })
+        };
+        ranks.iter().map(meter).collect()
+    }
+
+    pub fn start_timing(&self) {
+        self.is_timing.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_timing(&self) -> bool {
+        self.is_timing.load(Relaxed) || tracing::enabled!(tracing::Level::DEBUG)
+    }
+
+    #[inline]
+    pub fn count(&self, track: Track, bytes: u64) {
+        match (track, &self.counts) {
+            (Track::Rail(0), [[calls, sent], _]) => {
+                calls.store(calls.load(Relaxed) + 1, Relaxed);
+                sent.store(sent.load(Relaxed) + bytes, Relaxed);
+            }
+            (_, [_, [calls, sent]]) => {
+                calls.fetch_add(u64::from(track == Track::Messages), Relaxed);
+                sent.fetch_add(bytes, Relaxed);
+            }
+        }
+    }
+
+    pub fn record(&self, event: Event) {
+        if matches!(event.track, Track::Rail(0) | Track::Messages) {
+            for (total, time) in self.nanoseconds.iter().zip([event.duration, event.waited]) {
+                total.fetch_add(time.as_nanos() as u64, Relaxed);
+            }
+        }
+        let Event { call, bytes, bytes_sent, duration, waited, .. } = event;
+        tracing::debug!(
+            rank = self.rank.0,
+            call,
+            bytes,
+            bytes_sent,
+            strategy = &*event.strategy,
+            ?duration,
+            ?waited,
+            "{}",
+            event.signature
+        );
+        if let Some(file) = &self.file {
+            file.add(event);
+        }
+    }
+
+    pub fn fail(&self, error: &CollectiveError) {
+        tracing::error!(rank = self.rank.0, "{error}");
+        if let Some(file) = &self.file {
+            file.mark(&error.to_string());
+        }
+    }
+
+    pub fn totals(&self) -> Totals {
+        let [calls, bytes_sent] =
+            [0, 1].map(|at| self.counts.iter().map(|counts| counts[at].load(Relaxed)).sum());
+        let [time, waited] =
+            self.nanoseconds.each_ref().map(|total| Duration::from_nanos(total.load(Relaxed)));
+        Totals { calls, bytes_sent, time, waited }
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.file.iter().for_each(|file| file.flush());
+    }
+}

@@ -1,0 +1,149 @@
+//! Training that outlives its ranks.
+
+use burn::module::Module;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::optim::{ModuleOptimizer, OptimizerRecord};
+use burn::store::{ModuleRecord, RecordError};
+use burn::tensor::{Bytes, Tensor};
+
+use super::{DataParallel, replica};
+use crate::communicator::Communicator;
+use crate::error::{CollectiveError, Result};
+
+/// Data-parallel training that goes on when ranks fail, and takes in those that
+/// [`join`](Communicator::join).
+///
+/// Each step's batch is divided among whichever ranks there are, so the result does not depend on
+/// the failures, but for rounding. After any change, all ranks take the weights, the optimizer's
+/// state and the step count of the one that is furthest. So a step that one survivor has completed
+/// counts for all, and any other is taken again.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, optim::AdamConfig, tensor::Tensor};
+/// use burn_ccl::{Communicator, train::Elastic};
+///
+/// let comm = Communicator::join(&Default::default())?;
+/// let device = comm.device("cpu")?.autodiff();
+/// let mut run = Elastic::new(comm, LinearConfig::new(4, 1).init(&device), AdamConfig::new().init())?;
+/// while run.steps() < 10 {
+///     let batch = [run.steps() as f32; 32];
+///     run.step(1e-3, &batch, |model, own| {
+///         model.forward(Tensor::<2>::full([own.len(), 4], own[0], &device)).square().mean()
+///     })?;
+/// }
+/// let (comm, model) = run.finish()?;
+/// # Ok::<(), burn_ccl::CollectiveError>(())
+/// ```
+pub struct Elastic<M> {
+    parallel: DataParallel,
+    model: M,
+    optimizer: ModuleOptimizer,
+    steps: u64,
+}
+
+impl<M: Module> Elastic<M> {
+    /// In a job that is running, this replaces `model` and the state of `optimizer` with the job's.
+    pub fn new(comm: Communicator, model: M, optimizer: ModuleOptimizer) -> Result<Self> {
+        let mut run = Self { parallel: DataParallel::unchecked(comm), model, optimizer, steps: 0 };
+        let outcome = run.align();
+        run.recover(outcome).map(|()| run)
+    }
+
+    /// Sets the options of the [`DataParallel`] within, which must be the same on every rank.
+    pub fn with_options(self, set: impl FnOnce(DataParallel) -> DataParallel) -> Self {
+        Self { parallel: set(self.parallel), ..self }
+    }
+
+    /// How many steps the job has taken. Choose the next batch and learning rate by this alone.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The group as it is now. Do not keep it: the next step may replace it.
+    pub fn communicator(&self) -> &Communicator {
+        &self.parallel.comm
+    }
+
+    /// The model as it is now.
+    pub fn model(&self) -> &M {
+        &self.model
+    }
+
+    /// Takes a step on `batch`, which all ranks pass whole. `loss` gets this rank's part of it, and
+    /// returns its mean loss.
+    ///
+    /// If the group changes, this returns without the step, and [`steps`](Self::steps) says where
+    /// the job stands. An error means that this rank cannot go on.
+    pub fn step<S>(
+        &mut self,
+        rate: impl Into<ModuleLearningRate>,
+        batch: &[S],
+        mut loss: impl FnMut(&M, &[S]) -> Tensor<1>,
+    ) -> Result<()> {
+        let outcome = self.parallel.comm.admit().and_then(|grown| {
+            if let Some(grown) = grown {
+                self.parallel.move_to(grown);
+                return self.align();
+            }
+            let (rank, size) = (self.parallel.comm.rank(), self.parallel.comm.size());
+            let own = Some(&batch[batch.len() * rank / size..batch.len() * (rank + 1) / size]);
+            let loss = |model: &M, own: &[S]| (loss(model, own), own.len());
+            if let Some(gradients) =
+                self.parallel.step(&self.model, own.filter(|own| !own.is_empty()), loss)?
+            {
+                self.model = self.optimizer.step(rate, self.model.clone(), gradients);
+            }
+            self.steps += 1;
+            Ok(())
+        });
+        self.recover(outcome)
+    }
+
+    /// Returns once every rank has the last step's weights.
+    pub fn finish(mut self) -> Result<(Communicator, M)> {
+        // A rank that has failed in the last step needs the others to stay until it has caught up.
+        while let Err(error) = self.parallel.comm.barrier() {
+            self.recover(Err(error))?;
+        }
+        Ok((self.parallel.comm, self.model))
+    }
+
+    fn recover(&mut self, mut outcome: Result<()>) -> Result<()> {
+        while let Err(error) = &outcome
+            && error.is_survivable()
+        {
+            tracing::warn!(steps = self.steps, "the group re-forms: {error}");
+            let survivors = self.parallel.comm.shrink()?;
+            self.parallel.move_to(survivors);
+            outcome = self.align();
+        }
+        outcome
+    }
+
+    /// Gives every rank the state of the one that is furthest, or changes nothing.
+    fn align(&mut self) -> Result<()> {
+        let comm = &self.parallel.comm;
+        replica::compare(comm, &self.model)?;
+        let all = comm.all_gather_value(&self.steps)?;
+        let steps = all.iter().copied().max().unwrap_or(0);
+        let source = all.iter().position(|&other| other == steps).unwrap_or(0);
+        let failed = |error: RecordError| {
+            comm.abort(CollectiveError::system("pass on the training state", error))
+        };
+        let share = |record: &dyn Fn() -> Result<Bytes, RecordError>| {
+            let own = (comm.rank() == source).then(record).transpose().map_err(failed)?;
+            comm.broadcast_bytes(own.as_deref(), source).map(Bytes::from_bytes_vec)
+        };
+        // Records carry the ids by which the optimizer knows the parameters.
+        drop(self.model.valid());
+        let weights =
+            ModuleRecord::from_bytes(share(&|| self.model.clone().into_record().into_bytes())?)
+                .map_err(failed)?;
+        let state =
+            OptimizerRecord::from_bytes(share(&|| self.optimizer.into_bytes())?).map_err(failed)?;
+        self.model = self.model.clone().try_load_record(weights).map_err(failed)?;
+        self.optimizer = self.optimizer.clone().load_record(state);
+        self.steps = steps;
+        Ok(())
+    }
+}
