@@ -30,7 +30,8 @@ Timer = Callable[[list[int]], dict[int, float]]
 @cache
 def programs() -> dict[str, str]:
     """Builds our programs, and returns their paths by name."""
-    build = ["cargo", "build", "--release", "--bins", "--bench", "interfaces"]
+    build = ["cargo", "build", "--release", "--bins", "--example=train"]
+    build += ["--bench=interfaces", "--bench=training"]
     output = subprocess.check_output([*build, "--message-format=json-render-diagnostics"], cwd=ROOT)
     messages = map(json.loads, output.splitlines())
     return {it["target"]["name"]: it["executable"] for it in messages if it.get("executable")}
@@ -146,7 +147,9 @@ def compare(case: Case, rounds: int) -> None:
     print("| Bytes | Rival, us |", *(f"{name.capitalize()}, us | Ratio |" for name in times))
     print("|--:" * (2 + 2 * len(times)) + "|")
     for size in case.sizes:
-        cells = (f"{typical(runs, size)} | {ratio(name, size):.2f} |" for name, runs in times.items())
+        cells = (
+            f"{typical(runs, size)} | {ratio(name, size):.2f} |" for name, runs in times.items()
+        )
         print(f"| {size:,} | {typical(best, size)} |", *cells)
     counted = [size for size in case.sizes if size >= 4 * KIB]
     means = (statistics.geometric_mean(ratio(name, size) for size in counted) for name in times)
@@ -160,8 +163,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}")
-    if not (peers.HOME / "burn-collective/target/release/burn-collective-perf").exists():
-        peers.install()
+    peers.install_once()
     programs()
     for name in arguments.cases or CASES:
         compare(CASES[name], arguments.rounds)

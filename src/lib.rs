@@ -44,6 +44,10 @@
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 mod communicator;
 mod config;
 mod element;
@@ -72,6 +76,8 @@ pub use communicator::{
 pub use config::{CollectiveConfig, LinkChoice, VendorChoice};
 pub use element::{Element, ReduceOperation};
 pub use error::CollectiveError;
+#[cfg(fuzzing)]
+pub use global::fuzzing;
 pub use global::{Orchestrator, Secret, start_global_orchestrator};
 pub use rank::MAX_RANKS;
 pub use registry::{

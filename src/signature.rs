@@ -155,7 +155,10 @@ pub(crate) fn digest(values: impl IntoIterator<Item = u64>) -> u64 {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        if let Some(op) = self.op() {
+        let reducing = [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
+        if let Some(op) =
+            self.op().filter(|_| reducing.iter().any(|&it| it as u8 == self.collective))
+        {
             write!(f, "({op:?})")?;
         }
         if self.preamble == 1 {

@@ -9,12 +9,16 @@ use serde::de::DeserializeOwned;
 use super::buffer::Buffer;
 use super::messages::Exchange;
 use super::{Communicator, Counts};
+use crate::element::ReduceOperation;
 use crate::error::{CollectiveError, Result};
 use crate::signature::{Collective, Signature};
 use crate::strategies::Pattern;
 
 /// The longest encoding that is accepted.
 const LARGEST_VALUE: usize = 1 << 30;
+/// An all-gather connects every pair of ranks. In a larger group the openings are laid over each
+/// other by an all-reduce, which has trees.
+const LARGEST_MESH: usize = 8;
 const LENGTH: usize = size_of::<u32>();
 const START: usize = 124;
 
@@ -95,8 +99,15 @@ impl Communicator {
                 .lend(self, |view| self.run_blocks(signature, Pattern::AllGather, view, counts))
         };
         let (opening, encoded) = self.encode(value)?;
-        let mut openings = vec![opening; self.size()];
-        gather(signature.preamble(), &opening, openings.as_flattened_mut(), Counts::Even)?;
+        let mut openings = vec![[0; _]; self.size()];
+        openings[self.rank()] = opening;
+        let all = openings.as_flattened_mut();
+        if self.size() > LARGEST_MESH && signature.op().is_none() {
+            let signature = signature.preamble().with_op(ReduceOperation::Max);
+            all.lend(self, |view| self.all_reduce_fused(signature, view))?;
+        } else {
+            gather(signature.preamble(), &opening, all, Counts::Even)?;
+        }
 
         let values = openings.iter().enumerate().map(|(rank, opening)| self.reopen(opening, rank));
         let mut values = values.collect::<Result<Vec<_>>>()?;

@@ -97,3 +97,18 @@ pub fn reachable(mut address: SocketAddr) -> SocketAddr {
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     thread::Builder::new().name(name.into()).spawn(body)
 }
+
+/// Where to listen, given the address by which this host reaches the meeting point `name`.
+///
+/// Many systems resolve their own name to loopback while other hosts get the real address. Only
+/// then, or if `name` asks for it, is every interface opened.
+pub fn listening_ip(name: &str, own: IpAddr) -> IpAddr {
+    let is_public = name
+        .parse()
+        .map_or(!name.starts_with("localhost:"), |it: SocketAddr| it.ip().is_unspecified());
+    match own {
+        IpAddr::V4(ip) if ip.is_loopback() && is_public => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(ip) if ip.is_loopback() && is_public => Ipv6Addr::UNSPECIFIED.into(),
+        _ => own,
+    }
+}

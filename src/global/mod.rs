@@ -7,6 +7,8 @@
 mod acceptor;
 mod desk;
 mod fork;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod handshake;
 mod meeting;
 mod membership;

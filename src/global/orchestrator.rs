@@ -9,7 +9,7 @@ use std::{fmt, io};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::acceptor::Acceptor;
+use super::acceptor::{Acceptor, listening_ip};
 use super::desk::{Desk, MOURNING};
 use super::handshake;
 use super::meeting::{Caller, Meeting, Replies};
@@ -56,7 +56,12 @@ pub fn start_global_orchestrator(address: impl ToSocketAddrs + fmt::Display) -> 
 impl Orchestrator {
     /// Starts listening on `address`, in the background. Port 0 takes any free port.
     pub fn start(address: impl ToSocketAddrs + fmt::Display, secret: Secret) -> Result<Self> {
-        TcpListener::bind(&address)
+        let public = |it: SocketAddr| {
+            SocketAddr::new(listening_ip(&address.to_string(), it.ip()), it.port())
+        };
+        address
+            .to_socket_addrs()
+            .and_then(|all| TcpListener::bind(&*Vec::from_iter(all.map(public))))
             .and_then(|listener| Self::on(listener, secret, None))
             .map_err(|error| CollectiveError::system(format!("listen on {address}"), error))
     }

@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use super::acceptor::reachable;
+use super::acceptor::{listening_ip, reachable};
 use super::handshake::{self, Refusal};
 use super::orchestrator::Orchestrator;
 use super::protocol::Request;
@@ -206,20 +206,5 @@ impl Rendezvous {
             Err(_) => {}
         }
         Ok(false)
-    }
-}
-
-/// Where to listen, given the address by which this host reaches the meeting point `name`.
-///
-/// Many systems resolve their own name to loopback while other hosts get the real address. Only
-/// then, or if `name` asks for it, is every interface opened.
-fn listening_ip(name: &str, own: IpAddr) -> IpAddr {
-    let is_public = name
-        .parse()
-        .map_or(!name.starts_with("localhost:"), |it: SocketAddr| it.ip().is_unspecified());
-    match own {
-        IpAddr::V4(ip) if ip.is_loopback() && is_public => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(ip) if ip.is_loopback() && is_public => Ipv6Addr::UNSPECIFIED.into(),
-        _ => own,
     }
 }

@@ -188,11 +188,10 @@ impl Medium {
     }
 
     fn time(self, load: Load, request: Request, topology: &Topology) -> f64 {
-        let (hop, (messages, volume)) = if topology.is_crowded() {
-            (Self::CONTEXT_SWITCH, load.mean)
-        } else {
-            (self.hop, load.path)
-        };
+        // Between machines, the busiest link counts however few the cores are.
+        let takes_turns = topology.is_crowded() && (self.fans_out || topology.is_one_machine());
+        let (hop, (messages, volume)) =
+            if takes_turns { (Self::CONTEXT_SWITCH, load.mean) } else { (self.hop, load.path) };
         load.hops * hop + messages * self.message + volume * request.bytes as f64 * self.byte
     }
 

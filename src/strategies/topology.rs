@@ -97,6 +97,10 @@ impl Topology {
         self.crowded
     }
 
+    pub fn is_one_machine(&self) -> bool {
+        self.places.iter().all(|place| place.machine == self.places[0].machine)
+    }
+
     pub fn is_one_process(&self) -> bool {
         self.one_process
     }

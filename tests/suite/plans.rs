@@ -230,7 +230,7 @@ fn damage(plan: &mut Json, rng: &mut SmallRng) {
 fn damaged_plans_are_refused_or_still_right() {
     let (rng, originals) = (&mut SmallRng::seed_from_u64(8), exports(3));
     let mut accepted = originals.clone();
-    for original in originals.iter().cycle().take(6000) {
+    for original in originals.iter().cycle().take(9000) {
         let mut json: Json = serde_json::from_str(&original.to_json()).unwrap();
         json["in_place"] = rng.random_bool(0.7).into();
         (0..rng.random_range(1..4)).for_each(|_| damage(&mut json, rng));

@@ -84,10 +84,10 @@ fn a_nan_on_any_rank_wins_min_and_max() {
 #[test]
 fn serde_values_of_any_length_and_kind() {
     let value = |rank: usize| serde_json::json!({ "rank": rank, "log": "é".repeat(rank * rank * 31), "none": null });
-    for links in ALL_LINKS {
-        on_each(links, 5, |comm| {
+    for (links, size) in ALL_LINKS.into_iter().flat_map(|it| [(it, 5), (it, 11)]) {
+        on_each(links, size, |comm| {
             let own = value(comm.rank());
-            assert_eq!(comm.all_gather_value(&own).unwrap(), Vec::from_iter((0..5).map(value)));
+            assert_eq!(comm.all_gather_value(&own).unwrap(), Vec::from_iter((0..size).map(value)));
             for root in 0..5 {
                 assert_eq!(
                     comm.broadcast_value((root == comm.rank()).then_some(&own), root).unwrap(),

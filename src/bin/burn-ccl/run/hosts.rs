@@ -67,10 +67,13 @@ fn host(entry: &str) -> Option<Host> {
     let slots = slots.map(str::parse).transpose().ok()?;
     let bare = name.replace(['[', ']'], "");
     // A name goes to ssh as an argument, and from there into whatever its configuration runs.
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "._-@".contains(it);
     let is_name = name.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '_')
-        && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-@".contains(it))
+        && name.chars().all(is_plain)
         && !name.chars().all(|it| it.is_ascii_digit());
-    let is_address = is_ipv6(&bare) && !bare.starts_with('-');
+    let is_address = is_ipv6(&bare)
+        && !bare.starts_with('-')
+        && bare.chars().all(|it| it == ':' || is_plain(it));
     let is_valid = (is_name || is_address) && slots.is_none_or(|it| (1..=MAX_RANKS).contains(&it));
     is_valid.then_some(Host { name: bare, slots })
 }
@@ -119,8 +122,18 @@ mod tests {
 
     #[test]
     fn what_is_no_host_is_refused() {
-        for list in ["", "-oProxyCommand=x", "a;b", "$(x)", "a:0", "a:b", "a b", "a,4", "node[1-4]"]
-        {
+        for list in [
+            "",
+            "-oProxyCommand=x",
+            "a;b",
+            "$(x)",
+            "$(x)@::1",
+            "a:0",
+            "a:b",
+            "a b",
+            "a,4",
+            "node[1-4]",
+        ] {
             assert!(ranks(list, None).is_err(), "{list}");
         }
         assert!(ranks("a:2", Some(3)).unwrap_err().to_string().contains("2 slots"));

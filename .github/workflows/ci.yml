@@ -1,0 +1,39 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest, windows-latest]
+        features: ["", train]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: cargo test --features "${{ matrix.features }}"
+
+  check:
+    strategy:
+      fail-fast: false
+      matrix:
+        features: ["", cuda, "cuda,fusion", rocm, vulkan, "vulkan,fusion", metal, wgpu]
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: cargo clippy --no-default-features --features "${{ matrix.features }}" -- -D warnings
+        env:
+          DOCS_RS: 1
+
+  everything:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
