@@ -105,12 +105,9 @@ def overlap() -> None:
     megabits = round(free["gradients_mib"] * MIB * 8 / free["backward_ms"] / 1e3)
     steps = [step(f"{megabits}mbit", mode) for mode in ("serial", "overlap")]
     serial, overlapped = (it["synced_ms"] - it["local_ms"] for it in steps)
-    print(
-        f"\nAt {megabits} Mbit/s, beside a backward pass of {free['backward_ms']:.0f} ms, averaging adds"
-    )
-    print(
-        f"{serial:.0f} ms without overlap and {overlapped:.0f} ms with: {1 - overlapped / serial:.0%} hidden."
-    )
+    print(f"At {megabits} Mbit/s, beside a backward pass of {free['backward_ms']:.0f} ms,")
+    print(f"averaging adds {serial:.0f} ms without overlap and {overlapped:.0f} ms with it:")
+    print(f"{1 - overlapped / serial:.0%} is hidden.")
 
 
 def main() -> None:

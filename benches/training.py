@@ -38,7 +38,7 @@ def main() -> None:
         ["env", "BURN_CCL_LINK=tcp", *launch, 2, programs()["training"]],
     ]
     print(
-        "| Model | DDP adds, ms | We add, ms | Over TCP, ms | Gradients, MiB | Further memory, MiB |"
+        "| Model | DDP adds, ms | We add, ms | Over TCP, ms | Gradients, MiB | Extra memory, MiB |"
     )
     print("|---|--:|--:|--:|--:|--:|")
     for name, shape in MODELS.items():

@@ -23,7 +23,7 @@ def step_ms(model: torch.nn.Module, batch: torch.Tensor) -> float:
     model.zero_grad()
     elapsed = torch.tensor((time.perf_counter() - start) * 1e3)
     dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-    return elapsed.item()
+    return float(elapsed)
 
 
 def main() -> None:

@@ -51,9 +51,9 @@ mod unix {
 
     pub fn add(socket: BorrowedFd) {
         static INSTALL: Once = Once::new();
-        // SAFETY: the handlers are plain functions that do not unwind.
         INSTALL.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+            // SAFETY: the handlers are plain functions that do not unwind.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });
         sockets().insert(socket.as_raw_fd());
     }

@@ -47,8 +47,8 @@ pub struct Move {
 
 /// The fewest moves that make up a call, from every rank's transfers.
 pub fn moves(pattern: Pattern, all: &[&Transfers]) -> Vec<Move> {
-    let (everyone, each) =
-        (vec![0..all.len()], (0..all.len()).map(|rank| rank..rank + 1).collect());
+    let everyone = Vec::from_iter(std::iter::once(0..all.len()));
+    let each = Vec::from_iter((0..all.len()).map(|rank| rank..rank + 1));
     let senders = if pattern.reduces() { &everyone } else { &each };
     let receivers =
         if matches!(pattern, AllReduce | Broadcast(_) | AllGather) { &everyone } else { &each };

@@ -73,13 +73,13 @@ impl Storage<f32> for bf16 {
 macro_rules! return_converted {
     ($level:expr, $block:ident, $lanes:literal, $convert:expr) => {
         if $level.is_some() && N % $lanes == 0 {
+            use std::mem::transmute_copy;
             let mut result = [bytemuck::Zeroable::zeroed(); N];
             let parts = result.as_chunks_mut::<$lanes>().0.iter_mut();
             for (to, &from) in parts.zip($block.as_chunks::<$lanes>().0) {
                 // SAFETY: the level's token proves that the instruction exists, and both types are
                 // plain bytes of the vector's size.
-                *to =
-                    unsafe { std::mem::transmute_copy(&$convert(std::mem::transmute_copy(&from))) };
+                unsafe { *to = transmute_copy(&$convert(transmute_copy(&from))) };
             }
             return result;
         }

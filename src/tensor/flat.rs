@@ -17,6 +17,10 @@ use crate::communicator::{Communicator, View};
 use crate::element::DataType;
 use crate::error::Result;
 
+#[cfg_attr(
+    feature = "gpu",
+    expect(clippy::large_enum_variant, reason = "a box would cost each call an allocation")
+)]
 pub enum Flat {
     Host(Host),
     #[cfg(feature = "gpu")]

@@ -148,9 +148,7 @@ class Chaos(unittest.TestCase):
                     os.kill(rng.choice(members), signal.SIGKILL)
                     members, killed = [], time.monotonic()
             ranks = [json.loads(line) for line in finish(job).splitlines()]
-        print(
-            f"{len(pauses)} kills, at most {max(pauses):.2f} s each: {ranks[0]}, against {undisturbed}"
-        )
+        print(f"{len(pauses)} kills, at most {max(pauses):.2f} s each:", ranks[0], undisturbed)
         self.assertGreaterEqual(len(ranks), 3)
         self.assertEqual(ranks, [ranks[0]] * len(ranks))
         self.assertAlmostEqual(ranks[0]["accuracy"], undisturbed["accuracy"], delta=0.01)

@@ -82,7 +82,7 @@ class Launchers(unittest.TestCase):
         self.first.shell("""
             mungekey --keyfile="$HOME/munge.key"
             munged --force --socket="$HOME/munge" --key-file="$HOME/munge.key" \
-                --pid-file="$HOME/munge.pid" --log-file="$HOME/munge.log" --seed-file="$HOME/seed" """)
+                --pid-file="$HOME/munge.pid" --log-file="$HOME/log" --seed-file="$HOME/seed" """)
         slurm = ["env", f"SLURM_CONF={folder}/slurm.conf"]
         self.first.run(*slurm, "slurmctld")
         for host in hosts:

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::commands::{BURN_CCL, Running, burn_ccl, json_lines, shell, start_rank, succeed, text};
+use crate::commands::{
+    BURN_CCL, Running, burn_ccl, json_lines, routes, shell, start_rank, succeed, text,
+};
 use crate::harness::backend;
 
 const COLLECTIVES: &str = "all_reduce all_gather broadcast reduce_scatter reduce alltoall alltoallv scatter gather sendrecv";
@@ -70,12 +72,8 @@ fn perf_checks_every_collective_type_and_operator() {
 
 #[test]
 fn processes_get_right_results_on_every_route_of_the_device() {
-    let routes: &[_] = match backend().as_str() {
-        "cuda" => &[("auto", "off"), ("tcp", "off"), ("tcp", "nccl")],
-        _ => &[("auto", "off")],
-    };
     for (&(link, vendor), collective) in
-        routes.iter().flat_map(|route| COLLECTIVES.split(' ').map(move |name| (route, name)))
+        routes().iter().flat_map(|route| COLLECTIVES.split(' ').map(move |name| (route, name)))
     {
         let every = if collective == "all_reduce" { "-o all -d all" } else { "-o avg -r all" };
         // NCCL takes ranks on one device only if they seem to be on different hosts.

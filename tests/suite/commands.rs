@@ -5,7 +5,7 @@ use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 
-use crate::harness::secret;
+use crate::harness::{backend, secret};
 
 pub const BURN_CCL: &str = env!("CARGO_BIN_EXE_burn-ccl");
 
@@ -55,6 +55,12 @@ impl Running {
         line.trim_end().into()
     }
 
+    pub fn await_line(&mut self, expected: &str) {
+        while self.line() != expected {
+            assert!(self.0.try_wait().unwrap().is_none(), "{:?}", self.finish());
+        }
+    }
+
     pub fn finish(&mut self) -> (Option<i32>, String) {
         let mut errors = String::new();
         self.0.stderr.take().unwrap().read_to_string(&mut errors).unwrap();
@@ -77,4 +83,12 @@ pub fn start_rank(
 ) -> Running {
     command.env("BURN_CCL_RANK", rank.to_string()).env("BURN_CCL_SIZE", size.to_string());
     Running::start(command.env("BURN_CCL_ADDR", address).env("BURN_CCL_LINK", link))
+}
+
+/// Values of `BURN_CCL_LINK` and `BURN_CCL_VENDOR` that lead processes down each route of the device.
+pub fn routes() -> &'static [(&'static str, &'static str)] {
+    match backend().as_str() {
+        "cuda" => &[("auto", "off"), ("tcp", "off"), ("tcp", "nccl")],
+        _ => &[("auto", "off")],
+    }
 }

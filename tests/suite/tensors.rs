@@ -82,7 +82,7 @@ fn movements<T: Value, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
         .map(|it| tensor::<T, K>(it, SHAPE))
         .collect();
     let own = || all[rank].clone();
-    for dim in 0..3 {
+    for (dim, length) in SHAPE.into_iter().enumerate() {
         let root = dim % size;
         let (whole, offer) = (&all[root], (rank == root).then(own));
         assert_same(comm.broadcast(own(), root).unwrap(), whole.clone());
@@ -108,7 +108,7 @@ fn movements<T: Value, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
 
         // Each rank sends everything to the next one.
         let only =
-            |peer| Vec::from_iter((0..size).map(|rank| if rank == peer { SHAPE[dim] } else { 0 }));
+            |peer| Vec::from_iter((0..size).map(|rank| if rank == peer { length } else { 0 }));
         let (received, lengths) = comm.all_to_all_v(own(), dim, &only((rank + 1) % size)).unwrap();
         assert_same(received, all[from].clone());
         assert_eq!(lengths, only(from));

@@ -37,7 +37,7 @@ pub fn main(Options { threads, sizes, output }: Options) -> Result<()> {
         let start = |comm: Communicator| {
             scope.spawn(|| match comm.rank() {
                 0 => lead(comm, &sizes, &path),
-                _ => Ok(drop({ comm }.tune(&sizes, drop)?)),
+                _ => comm.tune(&sizes, drop).map(drop).map_err(Into::into),
             })
         };
         let threads = Vec::from_iter(ranks.into_iter().map(start));

@@ -45,8 +45,8 @@ struct Run<'a, M: LearnerModel> {
 }
 
 /// Each batch with its number of samples, until the loader ends or the run is interrupted.
-fn batches<'a, B>(
-    loader: &'a dyn DataLoader<B>,
+fn batches<B>(
+    loader: &dyn DataLoader<B>,
     interrupter: Interrupter,
 ) -> impl Iterator<Item = (B, usize, Progress)> {
     let (mut batches, mut seen) = (loader.iter(), 0);
