@@ -21,6 +21,9 @@ pub struct Instruction {
     /// The buffer in which the step's result lies undisturbed for the rest of the round, if any:
     /// out of place, then in place.
     pub rests_in: [Option<Operand>; 2],
+    /// Whether it only copies, and any memory that a link lends for that is a fresh tile which this
+    /// rank will not read again.
+    pub only_forwards: bool,
 }
 
 impl Program {
@@ -49,7 +52,9 @@ impl Program {
                 written[chunk] |= writes;
                 touched[chunk] |= !matches!(step.sources[..], [Operand::Loan(_)]);
             }
-            steps.push(Instruction { step, rests_in });
+            let is_plain = |to: &Operand| matches!(to, Operand::Peer(_) | Operand::Output);
+            let only_forwards = step.sources.len() == 1 && step.destinations.iter().all(is_plain);
+            steps.push(Instruction { step, rests_in, only_forwards });
         }
         steps.reverse();
         Self {

@@ -9,7 +9,7 @@ use super::buffers::Buffers;
 use super::layout::Layout;
 use super::links::{Failure, Links};
 use super::program::{Instruction, Program};
-use crate::kernels::{Kernel, Tile};
+use crate::kernels::{Kernel, SMALLEST_STAGED, Stager, Tile};
 use crate::link::{Envelope, Outgoing, Resting, Role};
 use crate::rank::Rank;
 use crate::strategies::Operand::{self, Input, Output};
@@ -21,7 +21,8 @@ pub struct Workspace {
     sources: Vec<*const u8>,
     destinations: Vec<*mut u8>,
     /// Holds a result for which neither the caller nor a link has a place.
-    staging: Vec<u8>,
+    spare: Vec<u8>,
+    stager: Stager,
     /// The slots of a loaded plan, each as long as a step.
     scratch: Vec<u8>,
 }
@@ -221,7 +222,7 @@ impl<'a> Run<'a> {
             }
         }
 
-        let result = self.compute(step, extent);
+        let result = self.compute(instruction, extent);
 
         for (peer, role) in peers(&step.destinations) {
             // SAFETY: `compute` left the whole tile at `result`. The program says that nothing
@@ -250,7 +251,8 @@ impl<'a> Run<'a> {
     /// Adds the caller's buffers to the operands that the links have lent, and runs the kernel.
     /// Returns a place that holds the whole result, if a peer needs it.
     #[inline]
-    fn compute(&mut self, step: &Step, extent: &Extent) -> *const u8 {
+    fn compute(&mut self, instruction: &Instruction, extent: &Extent) -> *const u8 {
+        let step = &instruction.step;
         let writes_output = step.destinations.contains(&Output);
         let unchanged = match step.sources[..] {
             [] => Some(std::ptr::dangling()),
@@ -259,13 +261,14 @@ impl<'a> Run<'a> {
             _ => None,
         };
         let output = writes_output.then(|| self.whole(Output, extent)).flatten();
-        let Workspace { sources, destinations, staging, .. } = self.workspace;
+        let Workspace { sources, destinations, spare, stager, .. } = self.workspace;
+        let staged = if instruction.only_forwards { destinations.len() } else { 0 };
         let written = output.or(destinations.first().copied());
         let unsent = peers(&step.destinations).next().is_none().then(std::ptr::dangling);
         let result =
             unchanged.or(written.map(<*mut u8>::cast_const)).or(unsent).unwrap_or_else(|| {
-                staging.resize(staging.len().max(self.layout.tile), 0);
-                destinations.push(staging.as_mut_ptr());
+                spare.resize(spare.len().max(self.layout.tile), 0);
+                destinations.push(spare.as_mut_ptr());
                 destinations[0]
             });
 
@@ -287,10 +290,15 @@ impl<'a> Run<'a> {
             }
             destinations.truncate(lent);
             destinations.extend(writes_output.then(|| locate(Output)));
+            let (tiles, others) =
+                destinations.split_at(if bytes < SMALLEST_STAGED { 0 } else { staged });
             // SAFETY: `locate` has checked the caller's bytes, and the links theirs. The verifier
             // proves that no peer touches them during this step. Operands cover the same span, so
-            // they are the same memory or apart.
-            unsafe { self.kernel.run(&Tile { sources, destinations, bytes, divisor }) };
+            // they are the same memory or apart, and a fresh tile is apart from all.
+            unsafe {
+                tiles.iter().for_each(|&tile| stager.copy(sources[0], tile, bytes));
+                self.kernel.run(&Tile { sources, destinations: others, bytes, divisor });
+            }
             sources.iter_mut().for_each(|pointer| *pointer = pointer.wrapping_add(bytes));
             destinations.iter_mut().for_each(|pointer| *pointer = pointer.wrapping_add(bytes));
             done += bytes;

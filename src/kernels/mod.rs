@@ -3,12 +3,14 @@
 #[cfg(feature = "gpu")]
 pub(crate) mod device;
 mod number;
+mod staging;
 mod storage;
 
 use fearless_simd::{Level, Simd, dispatch};
 use half::{bf16, f16};
 
 use self::number::{Max, Mean, Min, Number, Operator, Prod, Sum};
+pub(crate) use self::staging::{SMALLEST_STAGED, Stager};
 use self::storage::Storage;
 use crate::element::{DataType, ReduceOperation};
 
