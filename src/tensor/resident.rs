@@ -192,7 +192,10 @@ impl Resident {
     }
 
     pub fn led_by(self, dim: usize) -> Self {
-        Self::new(CubeBackend::float_swap_dims(self.tensor, 0, dim), self.data_type)
+        let swapped = Self::new(CubeBackend::float_swap_dims(self.tensor, 0, dim), self.data_type);
+        // A dimension of length 1 has kept its stride, which Burn's fused kernels can misread.
+        let description = Description::new(swapped.data_type, swapped.shape());
+        swapped.with(swapped.tensor.handle.clone(), &description)
     }
 
     /// Copies these elements of `source` to the position `start`.

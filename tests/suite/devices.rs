@@ -42,6 +42,16 @@ fn pitched_tensors_reduce_as_their_copies() {
 }
 
 #[test]
+fn a_single_row_that_was_joined_from_columns_can_be_computed_with() {
+    on_each(Links::Threads, 2, |comm| {
+        let row = ramp(16, 1, &device()).reshape([1, 16]);
+        let own = row.clone().slice_dim(1, 8 * comm.rank()..8 * (comm.rank() + 1));
+        let whole = comm.all_gather(own, 1).unwrap();
+        assert_same((row * 2.0 + whole) * 2.0, ramp(16, 6, &device()).reshape([1, 16]));
+    });
+}
+
+#[test]
 fn calls_follow_the_work_before_them_and_precede_the_work_after() {
     on_each(Links::Threads, 4, |comm| {
         let mut tensor = Tensor::<1>::zeros([1 << 18], &device());

@@ -1,6 +1,6 @@
-//! Differentiable collectives, against the same function of all ranks' inputs on one device.
+//! Differentiable collectives, against the same function of all ranks' inputs on the CPU.
 
-use burn::tensor::{Tensor, Tolerance};
+use burn::tensor::{Device, Tensor, Tolerance};
 use burn_ccl::train::Differentiable;
 
 use crate::harness::{Links, device, on_each};
@@ -41,16 +41,16 @@ fn gradients_match_those_of_one_device() {
     for (links, (lengths, split, whole)) in
         [Links::Threads, Links::Tcp].into_iter().flat_map(|links| cases.map(|case| (links, case)))
     {
-        let input = |rank: usize| {
-            rows(&Vec::from_iter(10 * rank..10 * rank + lengths[rank]), &device().autodiff())
+        let input = |rank: usize, device: Device| {
+            rows(&Vec::from_iter(10 * rank..10 * rank + lengths[rank]), &device.autodiff())
                 .require_grad()
         };
         let found = on_each(links, SIZE, |comm| {
-            let own = input(comm.rank());
+            let own = input(comm.rank(), device());
             let output = split(comm.differentiable(), own.clone().square()).unwrap();
             own.grad(&loss(output, comm.rank()).backward()).unwrap().into_data()
         });
-        let inputs = Vec::from_iter((0..SIZE).map(input));
+        let inputs = Vec::from_iter((0..SIZE).map(|rank| input(rank, Device::flex())));
         let squares = Vec::from_iter(inputs.iter().map(|it| it.clone().square()));
         let gradients = (0..SIZE)
             .map(|rank| loss(whole(&squares, rank), rank))

@@ -126,23 +126,29 @@ fn every_collective<T: Value>(comm: &Communicator, rng: &mut SmallRng) {
     }
 }
 
+fn every_collective_and_type(links: Links, size: usize) {
+    on_each(links, size, |comm| {
+        let rng = &mut SmallRng::seed_from_u64(size as u64);
+        for_each_number!(every_collective(&comm, rng));
+        movements::<bool, Bool>(&comm, rng);
+    });
+}
+
 #[test]
-fn every_collective_and_type_along_every_dimension() {
-    // A GPU compiles kernels for each size, and has one route for all links but the threads'.
-    let is_worth_it = |&(links, size): &(Links, usize)| {
-        backend() == "cpu"
-            || matches!(
-                (links, size),
-                (Links::Threads, 1 | 2 | 9) | (Links::SharedMemory, 2) | (Links::Mixed, 5)
-            )
-    };
-    let groups = ALL_LINKS.into_iter().flat_map(|links| (1..=9).map(move |size| (links, size)));
-    for (links, size) in groups.filter(is_worth_it) {
-        on_each(links, size, |comm| {
-            let rng = &mut SmallRng::seed_from_u64(size as u64);
-            for_each_number!(every_collective(&comm, rng));
-            movements::<bool, Bool>(&comm, rng);
-        });
+fn every_collective_and_type_along_every_dimension_in_pairs() {
+    ALL_LINKS.into_iter().for_each(|links| every_collective_and_type(links, 2));
+}
+
+#[test]
+fn every_collective_and_type_along_every_dimension_in_other_groups() {
+    for links in ALL_LINKS {
+        for size in [1, 3, 4, 5, 6, 7, 8, 9] {
+            // A GPU compiles kernels for each size, and has one route for all links but the threads'.
+            let is_worth_it = matches!((links, size), (Links::Threads, 1 | 9) | (Links::Mixed, 5));
+            if is_worth_it || backend() == "cpu" {
+                every_collective_and_type(links, size);
+            }
+        }
     }
 }
 

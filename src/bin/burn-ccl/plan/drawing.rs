@@ -52,7 +52,9 @@ pub fn draw(plan: &ExecutionPlan) -> Result<String> {
         let line = colour.stroke_width(2);
         page.draw(&PathElement::new([from, to], line))?;
         page.draw(&Circle::new(to, 5, if is_reduced { colour.filled() } else { line }))?;
-        let beside = ((3 * from.0 + to.0) / 4 + 6, (3 * from.1 + to.1) / 4 - 6);
+        // Near its start, so that the labels of lines that cross stay apart.
+        let share = (3 * (to.1 - from.1).abs() / LANE).max(3);
+        let beside = (from.0 + (to.0 - from.0) / share + 8, from.1 + (to.1 - from.1) / share - 8);
         page.draw(&Text::new(label, beside, font(15).color(&colour)))?;
     }
     page.present()?;
