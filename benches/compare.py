@@ -86,6 +86,7 @@ CASES = {
             "slices": perf("all_reduce -t 2"),
             "tensors": perf("all_reduce -t 2 --tensor"),
             "peer calls": ours("interfaces", "peer 2"),
+            "non-blocking": ours("interfaces", "handle 2"),
         },
         rivals("burn-collective"),
         SIZES,

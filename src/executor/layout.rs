@@ -25,20 +25,26 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    pub fn new(topology: &Topology, plan: &Plan, tile: Option<usize>, protocol: Protocol) -> Self {
-        // Measured on a 2-core AMD EPYC (Zen 5, 1 MiB of L2 a core). Staged tiles must stay in L2;
-        // on a network, several in flight cover the round trip.
-        let usual = match (topology.hosts().len(), protocol) {
+    /// The tile for a call of `bytes`, unless a tuning table has another.
+    pub fn usual_tile(topology: &Topology, protocol: Protocol, bytes: usize) -> usize {
+        // Measured on 2-core AMD EPYCs (Zen 3 and 5). Staged tiles must stay in L2. On a network,
+        // long ones cover the round trip, which takes no time to speak of within a machine.
+        match (topology.hosts().len(), protocol) {
             (1, Protocol::Packets) => 192,
             (_, Protocol::Packets) => 8 << 10,
             (1, _) if topology.is_one_process() => 256 << 10,
             (1, _) => 128 << 10,
+            // With its envelope, this fits one of loopback's packets.
+            _ if topology.is_one_machine() && bytes <= 4 << 20 => 60 << 10,
             _ => 512 << 10,
-        };
+        }
+    }
+
+    pub fn new(topology: &Topology, plan: &Plan, tile: usize) -> Self {
         let most =
             largest_message(topology.size()).min(LARGEST_SCRATCH / TILES / plan.scratch.max(1));
         let least = (plan.widest * ALIGNMENT).div_ceil(TILES).next_multiple_of(ALIGNMENT);
-        let tile = (tile.unwrap_or(usual).min(most) / ALIGNMENT * ALIGNMENT).max(least);
+        let tile = (tile.min(most) / ALIGNMENT * ALIGNMENT).max(least);
         Self { tile, chunk: TILES * tile / plan.widest / ALIGNMENT * ALIGNMENT }
     }
 

@@ -25,7 +25,7 @@ use crate::kernels::Kernel;
 use crate::link::Envelope;
 use crate::rank::Rank;
 use crate::signature::Signature;
-use crate::strategies::{Catalog, Choice, Pattern, Request, Topology};
+use crate::strategies::{Algorithm, Catalog, Choice, Pattern, Request, Topology};
 
 /// A program that makes calls of ever new sizes has its choices made anew this often.
 const MOST_CHOICES: usize = 4096;
@@ -71,7 +71,8 @@ pub(crate) struct Executor {
     catalog: Arc<Catalog>,
     links: Links,
     programs: Vec<Program>,
-    known: HashMap<(Pattern, Choice), usize>,
+    /// Of each program: its pattern, algorithm and tile.
+    known: HashMap<(Pattern, Algorithm, usize), usize>,
     chosen: HashMap<Question, usize>,
     /// The last choice made, which a loop of equal calls makes again.
     last: Option<(Question, usize)>,
@@ -124,19 +125,16 @@ impl Executor {
         }
         let Self { rank, topology, catalog, links, programs, known, .. } = self;
         let index = *self.chosen.entry(question).or_insert_with(|| {
-            let choice = forced.unwrap_or_else(|| catalog.select(request, topology));
-            *known.entry((request.pattern, choice)).or_insert_with(|| {
-                let (plan, loaded) = (
-                    catalog.plan(request.pattern, choice.algorithm, topology, *rank),
-                    catalog.loaded(choice.algorithm),
-                );
-                let geometry = Geometry::new(
-                    topology,
-                    &plan,
-                    choice.tile,
-                    loaded.map(|it| it.protocol()).unwrap_or_default(),
-                );
-                let name = catalog.name(choice.algorithm).into();
+            let Choice { algorithm, tile } =
+                forced.unwrap_or_else(|| catalog.select(request, topology));
+            let loaded = catalog.loaded(algorithm);
+            let protocol = loaded.map(|it| it.protocol()).unwrap_or_default();
+            let tile =
+                tile.unwrap_or_else(|| Geometry::usual_tile(topology, protocol, request.bytes));
+            *known.entry((request.pattern, algorithm, tile)).or_insert_with(|| {
+                let plan = catalog.plan(request.pattern, algorithm, topology, *rank);
+                let geometry = Geometry::new(topology, &plan, tile);
+                let name = catalog.name(algorithm).into();
                 programs.push(Program::new(
                     plan,
                     name,

@@ -77,9 +77,17 @@ impl Kernel {
 unsafe fn copy(tile: &Tile) {
     let source = tile.sources[0];
     for &destination in tile.destinations {
-        if destination.cast_const() != source {
-            // SAFETY: both are valid for `bytes`, and do not overlap since they differ.
-            unsafe { destination.copy_from_nonoverlapping(source, tile.bytes) };
+        // SAFETY: both are valid for `bytes`, and do not overlap if they differ.
+        unsafe {
+            match destination.addr().wrapping_sub(source.addr()) {
+                0 => {}
+                // glibc's copy is ten times slower at these distances on AMD's Zen 3, and two
+                // allocations in a row of whole pages lie just so.
+                distance if (1..32).contains(&(distance % 4096)) => {
+                    reduce::<u8, u8, Sum, 128>(&Tile { destinations: &[destination], ..*tile })
+                }
+                _ => destination.copy_from_nonoverlapping(source, tile.bytes),
+            }
         }
     }
 }
@@ -210,6 +218,20 @@ mod tests {
                     "{level:?}: {found} is not {expected}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn copies_are_exact_at_every_distance_within_a_page() {
+        for (distance, bytes) in (8192..8260).flat_map(|it| [(it, 1), (it, 133), (it, 8192)]) {
+            let mut found = Vec::from_iter((0..17_000).map(|at| (at % 251) as u8));
+            let mut expected = found.clone();
+            expected.copy_within(..bytes, distance);
+            let start = found.as_mut_ptr();
+            let (sources, destinations) = (&[start.cast_const()], &[start.wrapping_add(distance)]);
+            // SAFETY: both lie within the vector, and apart.
+            unsafe { Kernel::COPY.run(&Tile { sources, destinations, bytes, divisor: 1 }) };
+            assert_eq!(found, expected);
         }
     }
 

@@ -28,7 +28,7 @@ pub(crate) use choice::Preferences;
 pub use choice::{AllReduceStrategy, BlockStrategy, BroadcastStrategy, ReduceStrategy};
 pub use loaded::{Collective, ExecutionPlan, Place, PlanBuilder, Protocol};
 pub(crate) use plan::{Operand, Plan, Span, Step, WINDOW};
-pub(crate) use recipe::Pattern;
+pub(crate) use recipe::{Algorithm, Pattern};
 pub(crate) use selector::Request;
 pub(crate) use topology::{Seat, Topology};
 pub(crate) use tuning::Rule;
