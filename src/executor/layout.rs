@@ -34,8 +34,9 @@ impl Geometry {
             (_, Protocol::Packets) => 8 << 10,
             (1, _) if topology.is_one_process() => 256 << 10,
             (1, _) => 128 << 10,
-            // With its envelope, this fits one of loopback's packets.
+            // With its envelope, this fills one or two of loopback's packets.
             _ if topology.is_one_machine() && bytes <= 4 << 20 => 60 << 10,
+            _ if topology.is_one_machine() => 120 << 10,
             _ => 512 << 10,
         }
     }

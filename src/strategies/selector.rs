@@ -184,7 +184,12 @@ impl Medium {
     }
 
     fn slowest(topology: &Topology) -> Self {
-        if topology.hosts().len() == 1 { Self::memory(topology) } else { Self::NETWORK }
+        match topology.hosts().len() {
+            1 => Self::memory(topology),
+            // No switch lies between these, and a mesh of so few takes few connections.
+            ..=8 if topology.is_one_machine() => Self { incast: 1.0, ..Self::NETWORK },
+            _ => Self::NETWORK,
+        }
     }
 
     fn time(self, load: Load, request: Request, topology: &Topology) -> f64 {

@@ -115,7 +115,7 @@ impl Flat {
     /// Room for a result, in the same memory as this.
     pub fn blank(&self, description: &Description, comm: &Communicator) -> Result<Self> {
         match self {
-            Self::Host(_) => Host::zeros(description, comm).map(Self::Host),
+            Self::Host(_) => Host::blank(description, comm).map(Self::Host),
             #[cfg(feature = "gpu")]
             Self::Device(near) => near.blank(description, comm).map(Self::Device),
         }

@@ -8,6 +8,8 @@ use burn::tensor::{BoolStore, Bytes, DType, Shape, TensorData};
 use half::{bf16, f16};
 
 use super::description::Description;
+use super::spare::{SMALLEST_SPARE, Spare};
+use super::storage::into_bytes;
 use crate::communicator::{Carrier, Communicator, View};
 use crate::element::DataType;
 use crate::error::{CollectiveError, Result};
@@ -91,10 +93,21 @@ impl<T: BorrowMut<FlexTensor>> Host<T> {
         }
     }
 
+    /// Writes to new memory if another tensor shares this one's, which spares a copy.
     pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
         let (data_type, shape) = (self.data_type, self.tensor.borrow().layout().shape().clone());
-        let buffers = Buffers::in_place(self.bytes_mut());
-        call(View { data_type, shape: Some(&shape), buffers, carrier: CARRIER })
+        let is_worth_it = !self.tensor.borrow().is_unique() && self.length() >= SMALLEST_SPARE;
+        let spare = is_worth_it.then(|| Spare::take(self.length()).ok()).flatten();
+        let Some(mut spare) = spare else {
+            let buffers = Buffers::in_place(self.bytes_mut());
+            return call(View { data_type, shape: Some(&shape), buffers, carrier: CARRIER });
+        };
+        let buffers = Buffers::apart(self.bytes(), &mut spare);
+        call(View { data_type, shape: Some(&shape), buffers, carrier: CARRIER })?;
+        let dtype = self.tensor.borrow().dtype();
+        *self.tensor.borrow_mut() =
+            FlexTensor::new(into_bytes(spare), Layout::contiguous(shape), dtype);
+        Ok(())
     }
 }
 
@@ -131,16 +144,20 @@ impl Host {
         Self::new(FlexTensor::from_data(data), comm)
     }
 
-    /// The size may come from another rank, so a lack of memory is an error.
-    pub fn zeros(description: &Description, comm: &Communicator) -> Result<Self> {
+    /// Room for a result. The size may come from another rank, so a lack of memory is an error.
+    pub fn blank(description: &Description, comm: &Communicator) -> Result<Self> {
         let Description { data_type, ref shape } = *description;
-        let zeros = bytemuck::try_zeroed_vec(description.bytes()).map_err(|()| {
+        let bytes = match description.bytes() {
+            bytes @ SMALLEST_SPARE.. => Spare::take(bytes).ok().map(into_bytes),
+            bytes => Some(Bytes::from_bytes_vec(vec![0; bytes])),
+        };
+        let bytes = bytes.ok_or_else(|| {
             comm.abort(CollectiveError::system(
                 format!("allocate {data_type} {shape:?} on rank {}", comm.rank()),
                 "out of memory",
             ))
         })?;
-        Ok(Self::from_bytes(Bytes::from_bytes_vec(zeros), description))
+        Ok(Self::from_bytes(bytes, description))
     }
 
     pub fn from_bytes(bytes: Bytes, Description { data_type, shape }: &Description) -> Self {

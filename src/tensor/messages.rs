@@ -72,7 +72,7 @@ impl Communicator {
         let mut received = match described.zip(source) {
             Some((description, (_, device))) => Some((
                 Flat::token::<D, K>(device, &description, self)?,
-                Host::zeros(&description, self)?,
+                Host::blank(&description, self)?,
             )),
             None => None,
         };

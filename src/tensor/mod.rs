@@ -12,6 +12,8 @@ mod primitive;
 #[cfg(feature = "gpu")]
 mod resident;
 mod shared;
+mod spare;
+mod storage;
 
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};

@@ -184,7 +184,7 @@ impl Resident {
     pub fn download(self, comm: &Communicator) -> Result<Host> {
         let description = Description::new(self.data_type, self.shape());
         if self.bytes() == 0 {
-            return Host::zeros(&description, comm);
+            return Host::blank(&description, comm);
         }
         let read = self.tensor.client.read_one(part(&self.tensor.handle, 0..self.bytes()));
         let bytes = read.map_err(|error| device_error(comm, error))?;

@@ -23,6 +23,12 @@ fn odd_lengths_around_vectors_and_blocks_are_exact() {
                 let own = || ramp(length, comm.rank() + 1, &device());
                 assert_same(comm.all_reduce(own(), Sum).unwrap(), ramp(length, 6, &device()));
                 assert_same(comm.broadcast(own(), 1).unwrap(), ramp(length, 2, &device()));
+                // These write to new memory, which an earlier result may have had.
+                let held = own();
+                let sum = comm.all_reduce(held.clone(), Sum).unwrap();
+                assert_same(comm.broadcast(held.clone(), 1).unwrap(), ramp(length, 2, &device()));
+                assert_same(sum, ramp(length, 6, &device()));
+                assert_same(held, own());
             }
         });
     }
