@@ -80,7 +80,7 @@ impl Communicator {
 
 impl Member {
     /// Completes `runs`, and counts them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&self, runs: &mut [Run], watch: &Watch, track: Track) -> Result<()> {
         let start = watch.is_timed.then(std::time::Instant::now);
         let outcome = complete(runs, watch);

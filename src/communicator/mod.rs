@@ -180,12 +180,14 @@ impl Communicator {
         &self.0.group.ids
     }
 
+    #[inline(always)]
     fn enter<'a>(&self, lane: &'a Lane) -> Result<lane::Turn<'a>> {
         lifeline::note_use(&self.0);
         let turn = lane.turn();
         self.0.failure.get().cloned().map_or(Ok(turn), Err)
     }
 
+    #[inline(always)]
     fn watch(&self, call: Option<CallNumber>) -> Watch<'_> {
         let group = &self.0.group;
         let timeout = group.settings.call_timeout;

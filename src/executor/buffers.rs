@@ -103,7 +103,7 @@ impl<'a> Buffers<'a> {
         self.pieces.last().map_or(self.output.len(), Piece::end)
     }
 
-    #[inline]
+    #[inline(never)]
     fn piece_at(&self, offset: usize) -> &Piece<'a> {
         let holds = |&index: &usize| {
             self.pieces
@@ -129,7 +129,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Where `range` of a buffer starts, and how much of it lies there without a gap.
-    #[inline]
+    #[inline(always)]
     pub(super) fn locate(&self, buffer: Operand, range: Range<usize>) -> (*mut u8, usize) {
         let (bytes, start, length) = if self.pieces.is_empty()
             || range.is_empty()

@@ -181,7 +181,7 @@ impl<'a> Layout<'a> {
     }
 
     /// The bytes of `span` in the input or the output.
-    #[inline]
+    #[inline(always)]
     pub fn range(&self, buffer: Operand, span: Span) -> Range<usize> {
         let (base, length, limit) = match self.scheme {
             _ if span == Span::SIGNAL => return 0..0,

@@ -86,7 +86,7 @@ impl Executor {
     }
 
     /// Binds `call` to a plan. Nothing moves until the run is passed to [`complete`].
-    #[inline]
+    #[inline(always)]
     pub fn start<'a>(&'a mut self, call: &'a Call<'a>, order: Order) -> Run<'a> {
         let index = self.program_for(call, order);
         let (program, signature) = (&self.programs[index], call.signature);

@@ -76,7 +76,7 @@ fn peers(operands: &[Operand]) -> impl Iterator<Item = (Rank, Role)> {
 }
 
 impl<'a> Run<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         program: &'a Program,
         layout: Layout<'a>,
