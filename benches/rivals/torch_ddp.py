@@ -37,8 +37,10 @@ def main() -> None:
     times = [(step_ms(model, batch), step_ms(parallel, batch)) for _ in range(3 + STEPS)][3:]
     local, synced = map(statistics.median, zip(*times, strict=True))
     if dist.get_rank() == 0:
-        print(json.dumps({"local_ms": local, "synced_ms": synced}))
-    dist.destroy_process_group()
+        print(json.dumps({"local_ms": local, "synced_ms": synced}), flush=True)
+    dist.barrier()
+    # PyTorch sometimes aborts while it shuts DDP down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 
 use super::choice::Strategy;
 use super::plan::Operand::{Input, Output, Peer};
-use super::plan::{Builder, Plan, Span, Team, Terms};
+use super::plan::{Builder, Plan, Span, Team, Terms, WINDOW};
 use super::topology::Topology;
 use super::tree::Node;
 use crate::rank::Rank;
@@ -17,14 +17,21 @@ fn workers(topology: &Topology, single_step: bool) -> Vec<Rank> {
     }
 }
 
-/// The data is cut into layers of one chunk a server. A worker sends each layer before it takes
-/// the one before, which keeps both directions of its link busy.
+/// How many layers a worker sends beyond the one that it takes. One would keep both directions of
+/// its link busy only if nothing were ever late, and more would not fit a link's window.
+const LEAD: usize = 2 * WINDOW - 1;
+
+/// The data is cut into layers of one chunk a server. Each worker starts a layer at another server,
+/// so that all servers' links are in use at once.
 pub fn worker(topology: &Topology, rank: Rank, layers: usize, single_step: bool) -> Plan {
     let (alone, servers) = ([rank], topology.servers());
     let team = Team::of(if single_step { &alone } else { topology.host_of(rank) }, rank)
         .expect("a rank is on its host");
+    let first = workers(topology, single_step).iter().position(|&it| it == team.ranks[0]);
+    let first = first.expect("a team's first rank is a worker");
     let chunks = |layer: usize| {
-        (0..servers).map(move |server| {
+        (first..first + servers).map(move |turn| {
+            let server = turn % servers;
             (Span::chunk(layer * servers + server), Peer(Rank::new(topology.size() + server)))
         })
     };
@@ -34,11 +41,11 @@ pub fn worker(topology: &Topology, rank: Rank, layers: usize, single_step: bool)
     };
 
     let mut plan = Builder::default();
-    for layer in 0..=layers {
+    for layer in 0..layers + LEAD {
         for (span, server) in chunks(layer).filter(|_| layer < layers) {
             tree(server).reduce(&mut plan, span, Terms { source: Input, completes: false });
         }
-        for (span, server) in layer.checked_sub(1).into_iter().flat_map(chunks) {
+        for (span, server) in layer.checked_sub(LEAD).into_iter().flat_map(chunks) {
             tree(server).broadcast(&mut plan, span, Output);
         }
     }

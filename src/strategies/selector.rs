@@ -89,7 +89,7 @@ pub fn built_in(
 
 /// The way through the aggregation servers, if there is one, and its time.
 pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorithm, f64)> {
-    /// A layer's chunks are at least this long, so that a window of two covers a round trip.
+    /// A layer's chunks are at least this long, so that the few in flight cover a round trip.
     const CHUNK: usize = 128 << 10;
     let (hosts, servers) = (topology.hosts().len(), topology.servers());
     if request.pattern != Pattern::AllReduce || servers == 0 || hosts == 1 {
