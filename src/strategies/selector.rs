@@ -195,9 +195,16 @@ impl Medium {
     fn time(self, load: Load, request: Request, topology: &Topology) -> f64 {
         // Between machines, the busiest link counts however few the cores are.
         let takes_turns = topology.is_crowded() && (self.fans_out || topology.is_one_machine());
-        let (hop, (messages, volume)) =
-            if takes_turns { (Self::CONTEXT_SWITCH, load.mean) } else { (self.hop, load.path) };
-        load.hops * hop + messages * self.message + volume * request.bytes as f64 * self.byte
+        let (hop, message, (messages, volume)) = match (takes_turns, self.fans_out) {
+            (false, _) => (self.hop, self.message, load.path),
+            (true, true) => (Self::CONTEXT_SWITCH, self.message, load.mean),
+            // Each message wakes a rank, and the busiest has only one of at least two cores.
+            (true, false) => {
+                let busiest = 2.0 * load.path.1 / topology.size() as f64;
+                (Self::CONTEXT_SWITCH, self.hop, (load.mean.0, load.mean.1.max(busiest)))
+            }
+        };
+        load.hops * hop + messages * message + volume * request.bytes as f64 * self.byte
     }
 
     fn load(self, pattern: Pattern, strategy: Strategy, ranks: usize) -> Load {
@@ -218,7 +225,8 @@ impl Medium {
                 let core = core_size(ranks);
                 let folds = if core < ranks { 2.0 } else { 0.0 };
                 let hops = 2.0 * f64::from(core.ilog2()) + folds;
-                even(hops, hops, 2.0 * (1.0 - 1.0 / core as f64) * incast + folds)
+                // A tenth more, as a rank turns to another peer at every step.
+                even(hops, hops, 2.2 * (1.0 - 1.0 / core as f64) + folds)
             }
             (tree, _) => {
                 let arity = if let Tree(arity) = tree { others.min(arity.into()) } else { others };
