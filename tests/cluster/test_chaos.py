@@ -26,6 +26,7 @@ class Job:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.log: list[str] = []
+        self.last_strike = 0
         # The generation and size of the group that each rank has last worked in.
         self.groups = [(-1, 0)] * len(PLACES)
         self.names: dict[int, set[str]] = {}
@@ -70,6 +71,7 @@ class Job:
         victims = rng.sample(everyone, 2 if kind == "kill two" else 1)
         host, before = self.cluster.hosts[PLACES[victims[0]]], max(self.groups)[0]
         time.sleep(rng.random() / 10)
+        self.last_strike = len(self.log)
         self.log.append(f"{time.monotonic():.2f} {kind} {victims}\n")
         if kind == "cut":
             victims = [rank for rank in everyone if PLACES[rank] == PLACES[victims[0]]]
@@ -106,7 +108,8 @@ def torment(seed: int) -> list[str]:
                 kinds.append(job.strike(rng))
             assert not job.flaws(), job.flaws()
         except (AssertionError, TimeoutError) as error:
-            raise AssertionError(f"seed {seed}: {error}\n{''.join(job.log[-40:])}") from error
+            story = "".join(job.log[max(job.last_strike - 20, 0) :][:80])
+            raise AssertionError(f"seed {seed}, fault {len(kinds)}: {error}\n{story}") from error
         for process in [*job.ranks, job.server]:
             process.kill()
             process.wait()

@@ -153,4 +153,6 @@ fn a_rank_that_leaves_is_the_results_error() {
             .then(|| launch(&comm, folder.path(), training(folder.path(), 2, 2)).error)?
     });
     assert!(errors[0].as_ref().unwrap().to_string().contains("rank 1 has finished"));
+    // NVIDIA's Vulkan driver crashes if the process ends while kernels are still queued.
+    device().sync().unwrap();
 }
