@@ -147,6 +147,7 @@ impl Switchboard {
                 io::Error::other(format!("cannot connect to {address}: {refusal}"))
             })?;
         let encrypted = self.encrypts && !stays_on_host(&wire)?;
+        wire.socket().set_read_timeout(Some(self.patience))?;
         wire.writer.send(&Greeting::Data { purpose, encrypted })?;
         wire.reader.receive::<()>()?;
         prepare(&mut wire, encrypted)?;
