@@ -11,7 +11,7 @@ use crate::global::{Patience, Role, TcpLink};
 use crate::health::Notice;
 use crate::link::{Queue, largest_message};
 use crate::rank::Rank;
-use crate::strategies::Pattern;
+use crate::strategies::{Algorithm, Choice, Pattern};
 
 /// Waits for a group to form at the address of `config`, and aggregates for it until it ends.
 ///
@@ -52,7 +52,8 @@ fn aggregate(mut executor: Executor, group: &Outcome) {
     let (rank, health) = (group.ranks[0], &*group.health);
     let watch =
         Watch { rank, health, call: None, timeout: Duration::MAX, spins: 0, is_timed: false };
-    let mut tile = vec![0; largest_message(group.topology.size())];
+    let largest = largest_message(group.topology.size());
+    let mut tile = vec![0; largest];
     while let Some(envelope) = executor.await_envelope(Rank(0), &watch) {
         let (signature, bytes) = (envelope.signature, envelope.bytes as usize);
         let is_whole =
@@ -65,10 +66,14 @@ fn aggregate(mut executor: Executor, group: &Outcome) {
                     cut: Cut::Whole(bytes),
                     buffers: Buffers::in_place(tile),
                 };
+                // The workers have cut the data, and a message must not be cut again.
+                let algorithm =
+                    Algorithm::Aggregated { layers: 1, single_step: call.request().single_step };
                 let order = Order {
                     number: envelope.call.into(),
                     history: envelope.history,
-                    ..Order::default()
+                    choice: Some(Choice { algorithm, tile: Some(largest) }),
+                    stripe: None,
                 };
                 complete(&mut [executor.start(&call, order)], &watch)
             }

@@ -49,9 +49,6 @@ pub fn built_in(
 ) -> (Algorithm, f64) {
     let (pattern, levels, hosts) =
         (request.pattern, preferences.of(request.pattern), topology.hosts().len());
-    if pattern == Pattern::Aggregate {
-        return (Algorithm::Aggregated { layers: 1, single_step: request.single_step }, 0.0);
-    }
     let has_levels = (2..topology.size()).contains(&hosts)
         && !request.single_step
         && matches!(levels.whole, Auto | Hierarchical)

@@ -63,6 +63,24 @@ fn through_servers_a_worker_sends_its_tensor_once() {
 }
 
 #[test]
+fn servers_take_the_tiles_of_workers_on_their_own_machine() {
+    let orchestrator = Orchestrator::start("127.0.0.1:0", secret()).unwrap();
+    let config =
+        config().with_global_address(orchestrator.address()).with_link(burn_ccl::LinkChoice::Tcp);
+    let worker = config.clone().with_num_nodes(3).with_servers(3);
+    in_parallel(0..6, |node| {
+        if node >= 3 {
+            return serve_aggregation(&config).unwrap();
+        }
+        let comm = Communicator::with_config(&worker.clone().with_node_rank(node)).unwrap();
+        let (mut values, before) = (vec![1_u32; 4 << 20], comm.totals().bytes_sent);
+        comm.all_reduce(&mut values, Sum).unwrap();
+        assert!(values.iter().all(|&sum| sum == 3));
+        assert_eq!(comm.totals().bytes_sent - before, 16 << 20);
+    });
+}
+
+#[test]
 fn a_mismatch_or_a_departure_behind_servers_is_named() {
     let call = |comm: &Communicator, length| comm.all_reduce(&mut vec![0_f32; length], Sum);
     for odd in [0, 2] {
