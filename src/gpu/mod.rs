@@ -13,6 +13,7 @@
 mod cuda;
 mod moves;
 mod staged;
+mod streams;
 mod together;
 
 use bytemuck::{Pod, Zeroable};
@@ -21,6 +22,7 @@ use cubecl::client::Client;
 use cubecl::server::Handle;
 
 pub(crate) use self::staged::part;
+pub(crate) use self::streams::follow_streams;
 use crate::communicator::{Carrier, Communicator};
 use crate::element::{DataType, ReduceOperation};
 use crate::error::{CollectiveError, Result};
@@ -75,7 +77,7 @@ impl Carrier for OnDevice {
         #[cfg(feature = "cuda")]
         let uuid = cuda::uuid(&self.device).map_err(|error| device_error(comm, error))?;
         #[cfg(feature = "cuda")]
-        let is_settled = cuda::prepare(comm, self)?;
+        let prepared = cuda::prepare(comm, self)?;
         #[cfg(not(feature = "cuda"))]
         let uuid = [0; 16];
         let own = Offer { device: [u32::from(id.type_id) + 1, id.index_id.into()], uuid };
@@ -93,7 +95,7 @@ impl Carrier for OnDevice {
             call,
             self,
             &Vec::from_iter(offers.iter().map(|offer| offer.uuid)),
-            is_settled,
+            prepared,
         )? {
             return Ok(());
         }

@@ -3,16 +3,15 @@
 
 use std::sync::{Arc, OnceLock};
 
-use burn::tensor::Bytes;
-use cubecl::Device;
 use cubecl::server::Handle;
 
 use super::OnDevice;
 use super::moves::{Transfers, moves};
+use super::streams::follow;
 use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::executor::Call;
-use crate::kernels::device::{self, Region, Terms};
+use crate::kernels::device::{Region, Terms};
 use crate::rank::Rank;
 
 struct Deposit {
@@ -39,12 +38,12 @@ pub fn carry(comm: &Communicator, call: &Call, own: &OnDevice) -> Result<()> {
     }
     comm.synchronize(call.signature)?;
     // Even a rank that gets nothing must not go on to overwrite its input.
-    follow(own, after.get().into_iter());
+    follow(&own.client, &own.device, after.get().into_iter());
     Ok(())
 }
 
 fn launch(call: &Call, own: &OnDevice, all: &[Deposit]) {
-    follow(own, all[1..].iter().map(|deposit| &deposit.before));
+    follow(&own.client, &own.device, all[1..].iter().map(|deposit| &deposit.before));
     let regions = |places: Vec<(usize, usize)>, side: fn(&OnDevice) -> &Handle| {
         Vec::from_iter(places.into_iter().map(|(rank, offset)| Region {
             handle: side(&all[rank].memory).clone(),
@@ -62,15 +61,4 @@ fn launch(call: &Call, own: &OnDevice, all: &[Deposit]) {
     }
     let after = own.client.empty(4);
     all[1..].iter().for_each(|deposit| _ = deposit.after.set(after.clone()));
-}
-
-/// Makes this rank's stream wait, on the device, for all that came before `marks` on theirs.
-fn follow<'a>(own: &OnDevice, marks: impl Iterator<Item = &'a Handle>) {
-    match own.device {
-        // Here a write of nothing orders the streams as a launch does, in a third of the time.
-        Device::Cuda(_) => {
-            marks.for_each(|mark| own.client.write(mark, Bytes::from_bytes_vec(Vec::new())))
-        }
-        _ => device::follow(&own.client, marks),
-    }
 }

@@ -23,18 +23,19 @@ use crate::communicator::{Communicator, View};
 use crate::element::{DataType, ReduceOperation};
 use crate::error::Result;
 use crate::executor::Buffers;
-use crate::gpu::{OnDevice, device_error, part};
+use crate::gpu::{OnDevice, device_error, follow_streams, part};
 use crate::kernels::device::{Direction, Reduction, Region, Terms, pack};
 
 /// A user's features decide whether `Cube` is fused, without turning on any of ours.
 trait Unfuse: BackendTypes {
-    fn unfuse(tensor: Self::FloatTensorPrimitive) -> CubeTensor;
+    /// Also returns the stream that wrote the tensor last, as far as that is known.
+    fn unfuse(tensor: Self::FloatTensorPrimitive) -> (StreamId, CubeTensor);
     fn fuse(tensor: CubeTensor) -> Self::FloatTensorPrimitive;
 }
 
 impl Unfuse for CubeBackend {
-    fn unfuse(tensor: CubeTensor) -> CubeTensor {
-        tensor
+    fn unfuse(tensor: CubeTensor) -> (StreamId, CubeTensor) {
+        (tensor.handle.stream, tensor)
     }
 
     fn fuse(tensor: CubeTensor) -> CubeTensor {
@@ -50,8 +51,8 @@ where
             FusionRuntime: FusionRuntime<FusionDevice = cubecl::Device>,
         >,
 {
-    fn unfuse(tensor: FloatTensor<Self>) -> CubeTensor {
-        tensor.client.clone().resolve_tensor_float::<B>(tensor)
+    fn unfuse(tensor: FloatTensor<Self>) -> (StreamId, CubeTensor) {
+        (tensor.stream, tensor.client.clone().resolve_tensor_float::<B>(tensor))
     }
 
     fn fuse(tensor: CubeTensor) -> FloatTensor<Self> {
@@ -92,7 +93,9 @@ impl Resident {
         else {
             unreachable!("it has a device")
         };
-        let tensor = Cube::unfuse(cube);
+        let (writer, tensor) = Cube::unfuse(cube);
+        // From here on, whatever waits for this thread's stream has waited for the tensor.
+        follow_streams(&tensor.client, &tensor.device, &[writer, tensor.handle.stream]);
         let data_type = tensor.dtype.try_into().expect("it has a device");
         Self::new(tensor, data_type)
     }
@@ -210,10 +213,16 @@ impl Resident {
         copy.run(Terms::Apart(&[from]), &[to], elements.len());
     }
 
-    /// Writes to a new buffer if another tensor shares this one.
+    /// Whether a result may overwrite this. Other threads wait only for the stream that allocated a
+    /// buffer, so they would not wait for a write to it on another.
+    fn is_writable(&self) -> bool {
+        self.tensor.can_mut() && self.tensor.handle.stream == StreamId::current()
+    }
+
+    /// Writes to a new buffer if another tensor shares this one, or another thread made it.
     pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
         let (shape, bytes) = (self.tensor.meta.shape().clone(), self.bytes());
-        let input = match self.tensor.can_mut() {
+        let input = match self.is_writable() {
             true => self.tensor.handle.clone(),
             false => std::mem::replace(&mut self.tensor.handle, self.tensor.client.empty(bytes)),
         };
@@ -267,7 +276,7 @@ impl Resident {
         };
         copy(tensors, Direction::Pack);
         bucket.lend_from(bucket.tensor.handle.clone(), whole.bytes(), None, call)?;
-        for each in tensors.iter_mut().filter(|each| !each.tensor.can_mut()) {
+        for each in tensors.iter_mut().filter(|each| !each.is_writable()) {
             each.tensor.handle = client.empty(each.bytes());
         }
         copy(tensors, Direction::Unpack);

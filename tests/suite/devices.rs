@@ -1,11 +1,14 @@
 //! What can go wrong on a device in particular. On the CPU these hold too.
 
+use std::sync::mpsc;
+use std::thread;
+
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, bf16, f16};
 use burn_ccl::ReduceOperation::{Max, Mean, Min, Sum};
-use burn_ccl::{CollectiveConfig, PeerId};
+use burn_ccl::{CollectiveConfig, Communicator, PeerId};
 
-use crate::harness::{ALL_LINKS, Links, assert_mentions, device, in_parallel, on_each};
+use crate::harness::{ALL_LINKS, Links, assert_mentions, backend, device, in_parallel, on_each};
 use crate::tensors::assert_same;
 
 const NEAR_AND_FAR: [Links; 2] = [Links::Threads, Links::Tcp];
@@ -71,6 +74,80 @@ fn calls_follow_the_work_before_them_and_precede_the_work_after() {
         }
         assert_same(tensor, Tensor::full([1 << 18], 240.0, &device()));
     });
+}
+
+/// Another thread makes each tensor and then changes it in place, behind long work.
+fn reduce_tensors_of_other_threads(comm: &Communicator) {
+    let side = if backend() == "cuda" { 4096 } else { 64 };
+    for turn in 1..=6 {
+        let (request, requests) = mpsc::channel();
+        let (reply, replies) = mpsc::channel();
+        let maker = thread::spawn(move || {
+            let (own, early) = (ramp(side * side, 0, &device()), ramp(9, 0, &device()));
+            reply.send(early).unwrap();
+            requests.recv().unwrap();
+            let mut slow = Tensor::<2>::full([side, side], 1.0 / side as f32, &device());
+            for _ in 0..8 {
+                slow = slow.clone().matmul(slow);
+            }
+            own + (slow * side as f32).round().flatten(0, 1) * turn as f32
+        });
+        // CubeCL now takes this stream to have waited for the allocation of both.
+        assert_same(replies.recv().unwrap() + 0.0, ramp(9, 0, &device()));
+        request.send(()).unwrap();
+        let (made, expected) = (maker.join().unwrap(), (turn * comm.size()) as f32);
+        let sum = match turn % 2 {
+            0 => comm.all_reduce(made, Sum).unwrap(),
+            _ => comm.all_reduce_many(vec![made], Sum).unwrap().remove(0),
+        };
+        assert_eq!((sum - expected).abs().max().into_scalar::<f32>(), 0.0);
+    }
+}
+
+/// The caller queues kernels and frees their buffers, while a call takes scratch from that pool.
+fn reduce_beside_queued_work(comm: &Communicator) {
+    let side = if backend() == "cuda" { 2048 } else { 32 };
+    let dtype = if device().supports_dtype(DType::BF16) { DType::BF16 } else { DType::F32 };
+    let full = |value: f32| Tensor::<2>::full([side, side], value, &device());
+    for _ in 0..20 {
+        let start = |_| {
+            let ones = full(1.0).cast(dtype);
+            comm.start(move |comm| comm.all_reduce(ones, Sum))
+        };
+        let sums: Vec<_> = (0..4).map(start).collect();
+        let mut work = full(1.0);
+        for _ in 0..if backend() == "cuda" { 100 } else { 2 } {
+            let halved = work.matmul(full(1.0 / side as f32)).cast(dtype);
+            device().flush().unwrap();
+            work = halved.cast(DType::F32);
+        }
+        let gap = |tensor: Tensor<2>, from: usize| {
+            (tensor.cast(DType::F32) - from as f32).abs().max().into_scalar::<f32>()
+        };
+        assert_eq!(gap(work, 1), 0.0);
+        sums.into_iter().for_each(|sum| assert_eq!(gap(sum.wait().unwrap(), comm.size()), 0.0));
+    }
+}
+
+#[test]
+fn calls_follow_the_work_of_other_threads() {
+    for links in NEAR_AND_FAR {
+        on_each(links, 2, |comm| reduce_tensors_of_other_threads(&comm));
+    }
+}
+
+#[test]
+#[ignore = "a rank of another test"]
+fn rank_on_a_busy_device() {
+    let comm = Communicator::from_env().unwrap();
+    reduce_tensors_of_other_threads(&comm);
+    reduce_beside_queued_work(&comm);
+}
+
+#[cfg(all(feature = "cli", unix))]
+#[test]
+fn processes_get_right_values_from_a_busy_device() {
+    crate::commands::pass_on_each_route("devices::rank_on_a_busy_device", 2);
 }
 
 #[test]

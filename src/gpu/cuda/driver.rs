@@ -22,19 +22,28 @@ pub fn uuid(device: &Device) -> Result<[u8; 16], DriverError> {
 pub struct Driver(Arc<CudaStream>);
 
 /// The address of a buffer, which CubeCL neither moves nor frees while this lives.
+///
+/// CubeCL's pool gives memory out again while queued kernels still use it, which is safe only on
+/// their own stream. So every way to get an address waits for those kernels, after the allocation.
 pub struct Pinned {
     pub address: u64,
     _resource: Option<Box<dyn Any>>,
 }
 
-impl Pinned {
-    pub fn new(client: &Client, handle: &Handle) -> Outcome<Self> {
-        if handle.size_in_used() == 0 {
-            return Ok(Self { address: 0, _resource: None });
-        }
+fn addresses<const N: usize>(client: &Client, handles: [&Handle; N]) -> Outcome<[Pinned; N]> {
+    let mut all = [const { Pinned { address: 0, _resource: None } }; N];
+    for (pinned, handle) in all.iter_mut().zip(handles).filter(|(_, it)| it.size_in_used() > 0) {
         let resource = client.get_resource::<Server>(handle.clone())?;
-        Ok(Self { address: resource.resource().ptr, _resource: Some(Box::new(resource)) })
+        *pinned = Pinned { address: resource.resource().ptr, _resource: Some(Box::new(resource)) };
     }
+    Ok(all)
+}
+
+/// Makes buffers safe for our stream, by [`settle`].
+pub fn pin<const N: usize>(client: &Client, handles: [&Handle; N]) -> Outcome<[Pinned; N]> {
+    let pinned = addresses(client, handles)?;
+    settle(client, handles[0])?;
+    Ok(pinned)
 }
 
 /// Waits for CubeCL's stream, and fails if a kernel that was to write `handle` has.
@@ -71,6 +80,17 @@ impl Driver {
             unsafe { result::memcpy_dtod_async(to, from, bytes, self.stream())? };
         }
         Ok(())
+    }
+
+    /// Like [`pin`], by [`settle_all`](Self::settle_all).
+    pub fn pin<const N: usize>(
+        &self,
+        client: &Client,
+        handles: [&Handle; N],
+    ) -> Outcome<[Pinned; N]> {
+        let pinned = addresses(client, handles)?;
+        self.settle_all(client, handles[0])?;
+        Ok(pinned)
     }
 
     /// Like [`settle`], for all streams of the process. That puts no work on an idle device, and so

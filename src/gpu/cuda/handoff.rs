@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::driver::{Driver, Pinned, settle};
+use super::driver::{Driver, Pinned, pin, settle};
 use crate::communicator::Communicator;
 use crate::config::VendorChoice;
 use crate::element::ReduceOperation;
@@ -63,18 +63,16 @@ struct Handoff<'a> {
     output: u64,
 }
 
-/// The input must have settled.
+/// `buffers` are the input and the output.
 pub fn carry(
     comm: &Communicator,
     call: &Call,
     memory: &OnDevice,
+    buffers: &[Pinned; 2],
     driver: &Driver,
     vendor: &mut dyn Vendor,
 ) -> Result<()> {
-    let pin =
-        |handle| Pinned::new(&memory.client, handle).map_err(|error| device_error(comm, error));
-    let pinned = (pin(&memory.input)?, pin(&memory.output)?);
-    let (input, output) = (pinned.0.address, pinned.1.address);
+    let (input, output) = (buffers[0].address, buffers[1].address);
     let mut handoff = Handoff { comm, call, memory, driver, vendor, input, output };
     let transfers = Transfers::of(call, comm.rank(), comm.size());
     match (handoff.native(&transfers), call.cut) {
@@ -153,8 +151,8 @@ impl Handoff<'_> {
         let stride = Reduction::stride(length);
         let layer = stride * memory.data_type.size();
         let stack = memory.client.empty(count * layer);
-        let pinned =
-            Pinned::new(&memory.client, &stack).map_err(|error| device_error(self.comm, error))?;
+        let [pinned] =
+            pin(&memory.client, [&stack]).map_err(|error| device_error(self.comm, error))?;
         let layers =
             Vec::from_iter((0..count).map(|rank| rank * layer..rank * layer + result.len()));
         self.swap((self.input, sent), (pinned.address, &layers))?;

@@ -69,9 +69,7 @@ impl Link {
     ) -> Result<bool> {
         let failed = |error| device_error(comm, error);
         let handles = [&memory.input, &memory.output];
-        let pin = |handle| Pinned::new(&memory.client, handle).map_err(failed);
-        let pinned = [pin(handles[0])?, pin(handles[1])?];
-        driver.settle_all(&memory.client, &memory.input).map_err(failed)?;
+        let pinned = driver.pin(&memory.client, handles).map_err(failed)?;
 
         let [input, output] =
             [0, 1].map(|side| self.export(&pinned[side], handles[side].size_in_used()).ok());
@@ -241,7 +239,7 @@ fn run(
     let foreign = task.sources.iter().filter(|&&source| own(source, 0).is_none()).count().max(1);
     let stride = task.bytes.min(LARGEST_SCRATCH / foreign).next_multiple_of(256);
     let scratch = memory.client.empty(foreign * stride);
-    let base = Pinned::new(&memory.client, &scratch)?;
+    let [base] = driver.pin(&memory.client, [&scratch])?;
     for done in (0..task.bytes).step_by(stride) {
         let (bytes, mut used) = (stride.min(task.bytes - done), 0);
         let mut terms = Vec::new();

@@ -10,8 +10,10 @@ mod ipc;
 use std::any::Any;
 use std::collections::HashSet;
 
-use self::driver::Driver;
+use cubecl::Device;
+
 pub(super) use self::driver::uuid;
+use self::driver::{Driver, Pinned};
 use super::{OnDevice, device_error};
 use crate::communicator::Communicator;
 use crate::config::VendorChoice;
@@ -26,21 +28,19 @@ struct Session {
     driver: Driver,
 }
 
-/// If the vendor's library took the last call, waits for the input of this one, and returns true.
-/// Once another rank has started the library's kernel on a shared device, that wait takes longer.
-pub fn prepare(comm: &Communicator, memory: &OnDevice) -> Result<bool> {
+/// If the vendor's library took the last call, pins the buffers of this one early. Once another
+/// rank has started the library's kernel on a shared device, the wait for them takes longer.
+pub fn prepare(comm: &Communicator, memory: &OnDevice) -> Result<Option<[Pinned; 2]>> {
     let is_handed = |kept: &(dyn Any + Send)| {
         kept.downcast_ref::<Session>().is_some_and(|it| it.vendor.is_some())
     };
     let is_expected = comm.attachment().as_deref().is_some_and(is_handed);
-    if is_expected {
-        settle(comm, memory)?;
-    }
-    Ok(is_expected)
+    (is_expected && matches!(memory.device, Device::Cuda(_))).then(|| pin(comm, memory)).transpose()
 }
 
-fn settle(comm: &Communicator, memory: &OnDevice) -> Result<()> {
-    driver::settle(&memory.client, &memory.input).map_err(|error| device_error(comm, error))
+fn pin(comm: &Communicator, memory: &OnDevice) -> Result<[Pinned; 2]> {
+    driver::pin(&memory.client, [&memory.input, &memory.output])
+        .map_err(|error| device_error(comm, error))
 }
 
 /// Returns whether it has taken the call, which is the same on every rank.
@@ -49,7 +49,7 @@ pub fn carry(
     call: &Call,
     memory: &OnDevice,
     devices: &[[u8; 16]],
-    is_settled: bool,
+    prepared: Option<[Pinned; 2]>,
 ) -> Result<bool> {
     if devices.contains(&[0; 16]) {
         return Ok(false);
@@ -62,12 +62,10 @@ pub fn carry(
     };
     let Session { vendor, ipc, driver, .. } = &mut *session;
     driver.enter().map_err(|error| device_error(comm, error))?;
-    if vendor.is_some() && !is_settled {
-        settle(comm, memory)?;
-    }
     let is_taken = match (vendor, ipc) {
         (Some(vendor), _) => {
-            handoff::carry(comm, call, memory, driver, &mut **vendor).map(|()| true)?
+            let buffers = prepared.map_or_else(|| pin(comm, memory), Ok)?;
+            handoff::carry(comm, call, memory, &buffers, driver, &mut **vendor).map(|()| true)?
         }
         (None, Some(link)) => link.carry(comm, call, memory, driver)?,
         (None, None) => false,
