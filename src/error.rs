@@ -72,6 +72,20 @@ pub enum CollectiveError {
         parameters: [String; 2],
     },
 
+    /// Ranks that train one model have come to hold different weights.
+    #[error(
+        "the replicas differ: `{parameter}` on {} is not as on rank 0; pass a model that has been \
+         changed or given new layers through `DataParallel::synchronize`, and give every rank the \
+         same optimizer, state and rates, with groups by id from the model that `new` returns",
+        list(ranks)
+    )]
+    ReplicasDiffer {
+        /// The path of the first parameter that differs.
+        parameter: String,
+        /// The ranks on which it is not as on rank 0.
+        ranks: Vec<usize>,
+    },
+
     /// A rank passed arguments that no call accepts.
     #[error("rank {rank} made an invalid call: {reason}")]
     InvalidCall {

@@ -1,5 +1,6 @@
 //! The N-to-M reduce that every step runs, in vector code chosen at run time.
 
+pub(crate) mod checksum;
 #[cfg(feature = "gpu")]
 pub(crate) mod device;
 mod number;

@@ -2,6 +2,7 @@
 //! other backend's go through their data.
 
 mod blocks;
+mod checksum;
 mod description;
 mod device;
 mod flat;
@@ -18,6 +19,7 @@ mod storage;
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Tensor};
 
+pub(crate) use self::checksum::{PendingChecksum, start_checksum};
 use self::description::Description;
 pub(crate) use self::flat::track;
 use self::flat::{Flat, Home};

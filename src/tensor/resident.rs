@@ -16,6 +16,7 @@ use burn_fusion::{Fusion, FusionBackend, FusionRuntime, NoOp};
 use burn_ir::{InitOperationIr, OperationIr, OperationOutput};
 use cubecl::server::Handle;
 
+use super::checksum::PendingChecksum;
 use super::description::Description;
 use super::host::Host;
 use super::primitive::cast;
@@ -24,7 +25,7 @@ use crate::element::{DataType, ReduceOperation};
 use crate::error::Result;
 use crate::executor::Buffers;
 use crate::gpu::{OnDevice, device_error, follow_streams, part};
-use crate::kernels::device::{Direction, Reduction, Region, Terms, pack};
+use crate::kernels::device::{Direction, Reduction, Region, Terms, pack, partial_checksums};
 
 /// A user's features decide whether `Cube` is fused, without turning on any of ours.
 trait Unfuse: BackendTypes {
@@ -177,6 +178,22 @@ impl Resident {
             ));
         }
         Ok(self.with(client.empty(bytes), description))
+    }
+
+    /// Whether a kernel can read this as 32-bit words.
+    pub fn is_whole_words(&self) -> bool {
+        self.bytes() > 0 && self.bytes().is_multiple_of(4)
+    }
+
+    /// For a tensor of [whole words](Self::is_whole_words).
+    pub fn start_checksum(self, comm: &Communicator) -> PendingChecksum<'_> {
+        let client = self.tensor.client.clone();
+        let sums = partial_checksums(&client, &self.tensor.handle, self.bytes() / 4);
+        Box::new(move || {
+            let sums = client.read_one(sums).map_err(|error| device_error(comm, error))?;
+            let sums = sums.as_chunks().0.iter().map(|&sum| u32::from_le_bytes(sum));
+            Ok(sums.fold(0, u32::wrapping_add))
+        })
     }
 
     /// A copy of `host` on the same device.

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::graph;
+use super::{graph, weighting};
 use crate::communicator::Communicator;
 use crate::element::ReduceOperation::Sum;
 use crate::error::Result;
@@ -11,8 +11,11 @@ use crate::signature::{Collective, Signature};
 /// Collectives with gradients, for layers that are split over the ranks.
 ///
 /// The gradients are those of the **sum of all ranks' losses**. Where every rank computes the same
-/// loss, divide it by the number of ranks. Every rank must run its backward pass through the same
-/// calls. That pass cannot return an error, so it panics with one.
+/// loss, divide it by the number of ranks. Among the ranks of a [`DataParallel`](super::DataParallel)
+/// step, each loss counts by its samples.
+///
+/// Every rank must run its backward pass through the same calls. That pass cannot return an error,
+/// so it panics with one.
 ///
 /// ```
 /// # use burn::tensor::{Device, Tensor};
@@ -95,7 +98,7 @@ impl Differentiable<'_> {
             Signature::new(Collective::Backward).with_parts([self.0.calls() as usize]),
         );
         let rule = move |gradient| {
-            let outcome = comm.synchronize(turn).and_then(|()| backward(&comm, gradient));
+            let outcome = weighting::exchange(&comm, turn, gradient, backward);
             Some(outcome.unwrap_or_else(|error| panic!("the backward pass failed: {error}")))
         };
         graph::attach(input, &input.clone().detach(), output.without_autodiff(), rule).ok_or_else(

@@ -1,14 +1,14 @@
 //! Training that outlives its ranks.
 
 use burn::module::Module;
+use burn::optim::ModuleOptimizer;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::store::{ModuleRecord, RecordError};
-use burn::tensor::{Bytes, Tensor};
+use burn::tensor::Tensor;
 
-use super::{DataParallel, replica};
+use super::replica::Ids;
+use super::{DataParallel, parameters, records};
 use crate::communicator::Communicator;
-use crate::error::{CollectiveError, Result};
+use crate::error::Result;
 
 /// Data-parallel training that goes on when ranks fail, and takes in those that
 /// [`join`](Communicator::join).
@@ -44,7 +44,7 @@ pub struct Elastic<M> {
 impl<M: Module> Elastic<M> {
     /// In a job that is running, this replaces `model` and the state of `optimizer` with the job's.
     pub fn new(comm: Communicator, model: M, optimizer: ModuleOptimizer) -> Result<Self> {
-        let mut run = Self { parallel: DataParallel::unchecked(comm), model, optimizer, steps: 0 };
+        let mut run = Self { parallel: DataParallel::unaligned(comm), model, optimizer, steps: 0 };
         let outcome = run.align();
         run.recover(outcome).map(|()| run)
     }
@@ -73,16 +73,19 @@ impl<M: Module> Elastic<M> {
     /// returns its mean loss.
     ///
     /// If the group changes, this returns without the step, and [`steps`](Self::steps) says where
-    /// the job stands. An error means that this rank cannot go on.
+    /// the job stands. An error means that this rank cannot go on. It is one if the ranks pass
+    /// different rates, as they do once a rank with a scheduler of its own has been restarted.
     pub fn step<S>(
         &mut self,
         rate: impl Into<ModuleLearningRate>,
         batch: &[S],
         mut loss: impl FnMut(&M, &[S]) -> Tensor<1>,
     ) -> Result<()> {
+        let rate = rate.into();
+        self.parallel.rate = rate.base();
         let outcome = self.parallel.comm.admit().and_then(|grown| {
             if let Some(grown) = grown {
-                self.parallel.move_to(grown);
+                self.parallel.comm = grown;
                 return self.align();
             }
             let (rank, size) = (self.parallel.comm.rank(), self.parallel.comm.size());
@@ -102,7 +105,7 @@ impl<M: Module> Elastic<M> {
     /// Returns once every rank has the last step's weights.
     pub fn finish(mut self) -> Result<(Communicator, M)> {
         // A rank that has failed in the last step needs the others to stay until it has caught up.
-        while let Err(error) = self.parallel.comm.barrier() {
+        while let Err(error) = self.parallel.check(&self.model) {
             self.recover(Err(error))?;
         }
         Ok((self.parallel.comm, self.model))
@@ -113,8 +116,7 @@ impl<M: Module> Elastic<M> {
             && error.is_survivable()
         {
             tracing::warn!(steps = self.steps, "the group re-forms: {error}");
-            let survivors = self.parallel.comm.shrink()?;
-            self.parallel.move_to(survivors);
+            self.parallel.comm = self.parallel.comm.shrink()?;
             outcome = self.align();
         }
         outcome
@@ -122,28 +124,15 @@ impl<M: Module> Elastic<M> {
 
     /// Gives every rank the state of the one that is furthest, or changes nothing.
     fn align(&mut self) -> Result<()> {
-        let comm = &self.parallel.comm;
-        replica::compare(comm, &self.model)?;
+        let comm = self.parallel.comm.clone();
         let all = comm.all_gather_value(&self.steps)?;
         let steps = all.iter().copied().max().unwrap_or(0);
         let source = all.iter().position(|&other| other == steps).unwrap_or(0);
-        let failed = |error: RecordError| {
-            comm.abort(CollectiveError::system("pass on the training state", error))
-        };
-        let share = |record: &dyn Fn() -> Result<Bytes, RecordError>| {
-            let own = (comm.rank() == source).then(record).transpose().map_err(failed)?;
-            comm.broadcast_bytes(own.as_deref(), source).map(Bytes::from_bytes_vec)
-        };
-        // Records carry the ids by which the optimizer knows the parameters.
-        drop(self.model.valid());
-        let weights =
-            ModuleRecord::from_bytes(share(&|| self.model.clone().into_record().into_bytes())?)
-                .map_err(failed)?;
-        let state =
-            OptimizerRecord::from_bytes(share(&|| self.optimizer.into_bytes())?).map_err(failed)?;
-        self.model = self.model.clone().try_load_record(weights).map_err(failed)?;
+        let model = self.parallel.align(self.model.clone(), source, Ids::Own)?;
+        let record = || self.optimizer.to_record();
+        let state = records::broadcast_optimizer(&comm, source, &parameters::list(&model), record)?;
         self.optimizer = self.optimizer.clone().load_record(state);
-        self.steps = steps;
+        (self.model, self.steps) = (model, steps);
         Ok(())
     }
 }

@@ -13,6 +13,17 @@ use burn::tensor::Tensor;
 /// Turns a node's gradient into its input's, or keeps it.
 type Rule = Box<dyn FnOnce(DispatchTensor) -> Option<DispatchTensor> + Send>;
 
+/// The number of a tensor's node, if it is in the graph of a backend that this build knows.
+pub fn node<const D: usize>(tensor: &Tensor<D>) -> Option<u64> {
+    let Kind::Autodiff(kind) = tensor.clone().into_dispatch().kind else { return None };
+    match *kind {
+        Kind::Flex(BackendTensor::Autodiff(tensor)) => Some(tensor.id().value),
+        #[cfg(feature = "gpu")]
+        Kind::Cube(BackendTensor::Autodiff(tensor)) => Some(tensor.id().value),
+        _ => None,
+    }
+}
+
 /// Makes `output`, which is outside the graph, a function of `input`. The node lies deeper than
 /// `anchor`, and the backward pass runs deep nodes first.
 ///

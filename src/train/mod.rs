@@ -9,23 +9,35 @@
 //! | Go on when ranks fail, and let them come back | [`Elastic`] |
 //! | Split one layer over the ranks | [`Differentiable`] |
 
+mod agreement;
 mod buckets;
+mod clipping;
 mod differentiable;
 mod elastic;
+mod elementwise;
 mod graph;
 #[cfg(feature = "train")]
 mod learner;
+mod loader;
 mod optimizer;
 mod parallel;
 mod parameters;
+mod precision;
+mod random;
+mod records;
 mod replica;
+mod roll_call;
 mod round;
 mod sharding;
+mod statistics;
+mod step;
+mod weighting;
 
 pub use self::differentiable::Differentiable;
 pub use self::elastic::Elastic;
+pub use self::elementwise::Elementwise;
 #[cfg(feature = "train")]
 pub use self::learner::Distribute;
-pub use self::optimizer::{Elementwise, ShardedOptimizer};
+pub use self::optimizer::ShardedOptimizer;
 pub use self::parallel::DataParallel;
 pub use self::sharding::Sharding;

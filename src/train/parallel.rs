@@ -1,18 +1,23 @@
 //! Data-parallel training in a loop of the user's own.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use burn::module::{Module, ModuleMapper, Param};
+use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Tensor};
-use parking_lot::Mutex;
 
+use super::agreement::{self, Schedule};
 use super::buckets::Buckets;
-use super::replica::{self, Statistics};
-use super::round::{Round, Verdict, cast};
-use super::{graph, parameters};
+use super::clipping::clip;
+use super::parameters::{self, Parameter};
+use super::replica::{self, Ids};
+use super::roll_call::Verdict;
+use super::round::{Accumulation, Round};
+use super::statistics::Statistics;
+use super::step::{Layout, Step};
+use super::{loader, random, weighting};
 use crate::communicator::Communicator;
-use crate::element::ReduceOperation;
 use crate::error::Result;
 
 /// Short enough that little is left to send when the backward pass ends, and long enough that a
@@ -21,6 +26,9 @@ const BUCKET_BYTES: usize = 2 << 20;
 
 /// Trains one model on several ranks, each on its own part of the data, as one rank would on all
 /// of it.
+///
+/// Ranks draw different random numbers, even if all seed their devices alike. They compare their
+/// weights in the first steps and then in every hundredth, and a difference is an error.
 ///
 /// ```
 /// use burn::nn::LinearConfig;
@@ -49,28 +57,35 @@ pub struct DataParallel {
     overlaps: Option<bool>,
     wants_to_stop: bool,
     has_stopped: bool,
-    /// Made anew when layers are frozen or thawed.
-    layout: Option<Layout>,
-}
-
-struct Layout {
-    buckets: Arc<Buckets>,
-    statistics: Statistics,
-    /// Set if gradients travel during the backward pass.
-    anchors: Option<Vec<Tensor<1>>>,
+    /// The learning rate, if the caller knows it and the ranks are to compare it.
+    pub(super) rate: f64,
+    /// The same on all ranks of this group, and on no others.
+    group: u64,
+    checks: Schedule,
+    layout: Option<Arc<Layout>>,
 }
 
 impl DataParallel {
-    /// Returns `model` with rank 0's weights. If the ranks' models differ, the error names the first
-    /// parameter in which they do.
+    /// Returns `model` with rank 0's weights and parameter ids. If the ranks' models differ, the
+    /// error names the first parameter in which they do.
+    ///
+    /// An optimizer's state goes by those ids, so to resume it is enough that rank 0 loads the
+    /// weights, and all ranks the optimizer. Make groups by id from the model that this returns.
     pub fn new<M: Module>(comm: &Communicator, model: M) -> Result<(Self, M)> {
-        replica::compare(comm, &model)?;
-        let model = replica::copy_from_first(comm, model)?;
-        Ok((Self::unchecked(comm.clone()), model))
+        let mut parallel = Self::unaligned(comm.clone());
+        let model = parallel.synchronize(model)?;
+        Ok((parallel, model))
     }
 
-    /// For a model that the caller makes equal on all ranks.
-    pub(super) fn unchecked(comm: Communicator) -> Self {
+    /// Returns `model` with rank 0's weights and parameter ids, as [`new`](Self::new) does. All
+    /// ranks call this after adding parameters, such as adapters or a new head, which each would
+    /// otherwise initialise at random.
+    pub fn synchronize<M: Module>(&mut self, model: M) -> Result<M> {
+        self.align(model, 0, Ids::OfSource)
+    }
+
+    /// It must [align](Self::align) a model before the first step.
+    pub(super) fn unaligned(comm: Communicator) -> Self {
         Self {
             comm,
             bucket_bytes: BUCKET_BYTES,
@@ -79,12 +94,21 @@ impl DataParallel {
             overlaps: None,
             wants_to_stop: false,
             has_stopped: false,
+            rate: 0.0,
+            group: 0,
+            checks: Schedule::new(&[]),
             layout: None,
         }
     }
 
-    pub(super) fn move_to(&mut self, comm: Communicator) {
-        (self.comm, self.layout) = (comm, None);
+    /// Starts afresh, in the group as it is now, from the weights of rank `source`.
+    pub(super) fn align<M: Module>(&mut self, model: M, source: usize, ids: Ids) -> Result<M> {
+        let model = replica::copy(&self.comm, model, source, ids)?;
+        self.group = self.comm.broadcast_value(Some(&RandomState::new().hash_one(())), 0)?;
+        let all = parameters::list(&model);
+        (self.checks, self.layout) = (Schedule::new(&all), None);
+        self.prepare_thread(&all);
+        Ok(model)
     }
 
     /// Sends wider gradients as `bf16`, which halves the bytes of `f32`. Each rank's gradient is
@@ -115,7 +139,8 @@ impl DataParallel {
     ///
     /// `loss` returns the mean loss of a batch, and how many samples that is the mean of. It must
     /// use the model that it is given. `batches` is usually `iterator.next()`; with
-    /// `iterator.by_ref().take(4)`, four are accumulated and sent once.
+    /// `iterator.by_ref().take(4)`, four are accumulated and sent once. A batch of 0 samples counts
+    /// for nothing, in the running statistics too.
     ///
     /// A rank that has run out of batches keeps calling this, and keeps getting the others'
     /// gradients. All ranks get `None` together, once none has a batch or one has asked to
@@ -126,29 +151,14 @@ impl DataParallel {
         batches: impl IntoIterator<Item = B>,
         mut loss: impl FnMut(&M, B) -> (Tensor<1>, usize),
     ) -> Result<Option<GradientsParams>> {
-        let round = Arc::new(Mutex::new(self.open(model)));
-        let layout = self.layout.as_ref().expect("a round is open");
+        let mut step = self.open(model, Accumulation::Mean);
         let mut batches = batches.into_iter().peekable();
         while let Some(batch) = batches.next() {
-            let anchors = layout.anchors.as_ref().filter(|_| batches.peek().is_none());
-            let hooks = anchors.map(|anchors| Hooks {
-                at: 0,
-                buckets: &layout.buckets,
-                anchors,
-                round: &round,
-            });
-            let hooked = hooks.map(|mut hooks| model.clone().map(&mut hooks));
-            let (mean, samples) = loss(hooked.as_ref().unwrap_or(model), batch);
-            let weight = round.lock().count(samples);
-            // The mean of no samples is NaN, and a loss that no weight went into has no gradients.
-            if samples > 0 && mean.is_tracked() {
-                let gradients = if weight == 1.0 { mean } else { mean * weight }.backward();
-                let gradients = GradientsParams::from_grads(gradients, model);
-                let mut round = round.lock();
-                parameters::drain(model, gradients, |at, gradient| round.add(at, gradient))
-            }
+            step.run(model, batches.peek().is_none(), |model| loss(model, batch));
         }
-        self.close(model, &mut round.lock())
+        // Whatever backward passes the user has run beside these, they are not in the gradients.
+        weighting::take_unweighted();
+        self.close(model, step)
     }
 
     /// Like [`step`](Self::step), for a loop that runs the backward pass itself. Each item is the
@@ -158,14 +168,12 @@ impl DataParallel {
         model: &M,
         batches: impl IntoIterator<Item = (GradientsParams, usize)>,
     ) -> Result<Option<GradientsParams>> {
-        let mut round = self.open(model);
-        for (gradients, samples) in batches.into_iter().filter(|batch| batch.1 > 0) {
-            let weight = round.count(samples);
-            parameters::drain(model, gradients, |at, it| {
-                round.add(at, if weight == 1.0 { it } else { it * weight })
-            });
+        let mut step = self.open(model, Accumulation::Mean);
+        for (gradients, samples) in batches {
+            step.add(model, samples as f64, || gradients);
         }
-        self.close(model, &mut round)
+        step.round.lock().report.is_unweighted = weighting::take_unweighted().into();
+        self.close(model, step)
     }
 
     /// Makes this rank's next step, and every later one, return `None` on all ranks.
@@ -178,21 +186,38 @@ impl DataParallel {
         self.has_stopped
     }
 
-    fn open(&mut self, model: &impl Module) -> Round {
-        let all = parameters::list(model);
-        if self.layout.as_ref().is_none_or(|layout| layout.buckets.parameters != all) {
-            let statistics = Statistics::find(model, &all);
-            let buckets = Arc::new(Buckets::new(all, self.bucket_bytes));
-            let device = model.devices().into_iter().next();
-            let device =
-                device.filter(|device| buckets.members.len() > 1 && self.should_overlap(device));
-            let anchors = device.and_then(|device| buckets.anchors(&device));
-            self.layout = Some(Layout { buckets, statistics, anchors });
+    pub(super) fn open(&mut self, model: &impl Module, accumulation: Accumulation) -> Step {
+        let layout = self.layout(model);
+        self.prepare_thread(&layout.buckets.parameters);
+        let mut round =
+            Round::new(self.comm.clone(), layout.buckets.clone(), self.wire, accumulation);
+        round.report.wants_to_stop = self.wants_to_stop.into();
+        round.report.wants_check = self.checks.is_due().into();
+        round.report.rate = self.rate;
+        Step::new(model, layout, round)
+    }
+
+    /// Done before every step, since the user may seed the device again at any time.
+    fn prepare_thread(&self, all: &[Parameter]) {
+        weighting::set_group(self.group);
+        if let Some(first) = all.first() {
+            random::diverge(&self.comm, &first.device);
         }
-        let buckets = self.layout.as_ref().expect("it has just been made").buckets.clone();
-        let mut round = Round::new(self.comm.clone(), buckets, self.wire);
-        round.presence.wants_to_stop = self.wants_to_stop;
-        round
+    }
+
+    pub(super) fn layout(&mut self, model: &impl Module) -> Arc<Layout> {
+        let all = parameters::list(model);
+        if let Some(layout) = self.layout.as_ref().filter(|it| it.buckets.parameters == all) {
+            return layout.clone();
+        }
+        self.checks.note_change(&all);
+        let statistics = Statistics::find(model, &all);
+        let buckets = Arc::new(Buckets::new(all, self.bucket_bytes));
+        let device = model.devices().into_iter().next();
+        let device =
+            device.filter(|device| buckets.members.len() > 1 && self.should_overlap(device));
+        let anchors = device.and_then(|device| buckets.anchors(&device));
+        self.layout.insert(Arc::new(Layout { buckets, statistics, anchors })).clone()
     }
 
     fn should_overlap(&self, device: &Device) -> bool {
@@ -204,68 +229,53 @@ impl DataParallel {
         })
     }
 
-    fn close(&mut self, model: &impl Module, round: &mut Round) -> Result<Option<GradientsParams>> {
-        let (verdict, mut means) = round.finish()?;
-        let statistics = &self.layout.as_ref().expect("a round is open").statistics;
-        match verdict {
-            Verdict::Step { statistics: weight, .. } => {
-                statistics.average(&self.comm, model, weight)?
-            }
-            Verdict::NoSamples => return Ok(None),
-            Verdict::Stop => {
-                self.has_stopped = true;
-                return statistics.average(&self.comm, model, 1.0).map(|()| None);
-            }
+    pub(super) fn close(
+        &mut self,
+        model: &impl Module,
+        step: Step,
+    ) -> Result<Option<GradientsParams>> {
+        let Step { layout, round, before, after } = step;
+        let mut round = round.lock();
+        let (tally, mut means) = round.finish()?;
+        if loader::is_reading_a_cut() && after.differs_from(&before) {
+            return Err(self.comm.invalid(
+                "its loader has workers, or is not Burn's, so each rank gets one range of the data, \
+                 and batch normalisation would go wrong on data that is sorted: make the loader \
+                 with `Sharding::build_loader`",
+            ));
+        }
+        let weight = match tally.verdict {
+            Verdict::Step => Some(round.report.weight / tally.mean_weight),
+            Verdict::Stop => Some(1.0),
+            Verdict::NoSamples => None,
             Verdict::ModelsDiffer => {
                 replica::compare(&self.comm, model)?;
                 return Err(self.comm.invalid("the ranks have different bucket sizes"));
             }
+        };
+        if let Some(weight) = weight {
+            layout.statistics.write(model, after.average(&self.comm, weight)?);
         }
+        let is_end = tally.verdict != Verdict::Step;
+        if tally.wants_check || is_end && self.checks.is_due_at_end() {
+            self.check(model)?;
+        }
+        if is_end {
+            self.has_stopped |= tally.verdict == Verdict::Stop;
+            return Ok(None);
+        }
+        self.checks.note_step();
         if let Some(max_norm) = self.max_norm {
-            self.clip(&mut means, max_norm)?;
+            clip(&self.comm, &mut means, max_norm)?;
         }
         Ok(Some(parameters::gather(model, |at| means[at].take())))
     }
 
-    fn clip(&self, gradients: &mut [Option<Tensor<1>>], max_norm: f64) -> Result<()> {
-        let squares =
-            gradients.iter().flatten().map(|it| cast(it.clone(), DType::F32).square().sum());
-        let Some(sum) = squares.reduce(|sum, square| square.to_device(&sum.device()) + sum) else {
-            return Ok(());
-        };
-        // Devices may sum in different orders, and the ranks must not drift apart by a bit.
-        let norm = self.comm.all_reduce(sum.sqrt(), ReduceOperation::Max)?;
-        let factor = ((norm + 1e-6).recip() * max_norm).clamp_max(1.0);
-        for slot in gradients {
-            *slot =
-                slot.take().map(|it| cast(factor.clone().to_device(&it.device()), it.dtype()) * it);
-        }
+    /// Fails on all ranks unless their weights are equal.
+    pub(super) fn check(&mut self, model: &impl Module) -> Result<()> {
+        let layout = self.layout(model);
+        agreement::check(&self.comm, model, &layout.statistics)?;
+        self.checks.note_check();
         Ok(())
-    }
-}
-
-/// Puts a node after each parameter, which hands its gradient to the round.
-struct Hooks<'a> {
-    at: usize,
-    buckets: &'a Buckets,
-    anchors: &'a [Tensor<1>],
-    round: &'a Arc<Mutex<Round>>,
-}
-
-impl ModuleMapper for Hooks<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (at, round) = (self.at, Arc::downgrade(self.round));
-        self.at += 1;
-        let Some(bucket) = self.buckets.homes[at].filter(|_| !self.buckets.is_tied[at]) else {
-            return param;
-        };
-        param.map(|weights| {
-            let hook = move |gradient| {
-                round.upgrade()?.lock().complete(at, parameters::flatten(gradient));
-                None
-            };
-            graph::attach(&weights, &self.anchors[bucket], weights.clone().inner(), hook)
-                .unwrap_or(weights)
-        })
     }
 }

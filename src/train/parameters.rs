@@ -26,6 +26,16 @@ impl Parameter {
     pub fn length(&self) -> usize {
         self.shape.num_elements()
     }
+
+    /// A shape of as many dimensions for `length` elements: this one if it fits, or else a column.
+    pub fn shape_of_part(&self, length: usize) -> Shape {
+        if length == self.length() {
+            return self.shape.clone();
+        }
+        let mut dims = vec![1; self.shape.len()];
+        dims[0] = length;
+        dims.into()
+    }
 }
 
 pub fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
@@ -46,6 +56,33 @@ pub fn list(model: &impl Module) -> Vec<Parameter> {
     let mut list = List(Vec::new());
     model.visit(&mut list);
     list.0
+}
+
+/// The path of each position, as an optimizer's groups know it.
+pub fn paths(model: &impl Module) -> Vec<String> {
+    #[derive(Default)]
+    struct Paths {
+        current: Vec<String>,
+        all: Vec<String>,
+    }
+
+    impl ModuleVisitor for Paths {
+        fn enter_module(&mut self, name: &str, _: &str) {
+            self.current.push(name.into());
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.current.pop();
+        }
+
+        fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
+            self.all.push(self.current.join("."));
+        }
+    }
+
+    let mut paths = Paths::default();
+    model.visit(&mut paths);
+    paths.all
 }
 
 /// Passes each gradient to `take`, with its parameter's first position.
@@ -102,31 +139,18 @@ pub fn values(model: &impl Module, wanted: impl Fn(usize) -> bool) -> Vec<Option
     values.0
 }
 
-/// New values for a parameter, and optionally a new id. Values of another length get a shape that
-/// has it in front.
-pub struct Replacement(pub Tensor<1>, pub Option<ParamId>);
-
-/// Puts in the values that `give` returns for a position. Each becomes a new leaf of the graph.
-pub fn replace<M: Module>(model: M, give: impl FnMut(usize) -> Option<Replacement>) -> M {
+/// Puts in the values that `give` returns for a position, in the shape that comes with them. Each
+/// becomes a new leaf of the graph.
+pub fn replace<M: Module>(model: M, give: impl FnMut(usize) -> Option<(Tensor<1>, Shape)>) -> M {
     struct Replace<F>(usize, F);
 
-    impl<F: FnMut(usize) -> Option<Replacement>> ModuleMapper for Replace<F> {
+    impl<F: FnMut(usize) -> Option<(Tensor<1>, Shape)>> ModuleMapper for Replace<F> {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
             self.0 += 1;
-            let Some(Replacement(values, new_id)) = self.1(self.0 - 1) else { return param };
-            let (id, old, mapper) = param.consume();
-            let shape =
-                match values.dims() {
-                    [length] if length == old.shape().num_elements() => old.shape(),
-                    [length] => Shape::from(std::array::from_fn::<_, D, _>(|dim| {
-                        if dim == 0 { length } else { 1 }
-                    })),
-                };
-            Param::from_mapped_value(
-                new_id.unwrap_or(id),
-                leaf_like(values.reshape(shape), old),
-                mapper,
-            )
+            match self.1(self.0 - 1) {
+                Some((values, shape)) => param.map(|old| leaf_like(values.reshape(shape), old)),
+                None => param,
+            }
         }
     }
 

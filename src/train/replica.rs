@@ -1,15 +1,15 @@
-//! Makes the ranks' models equal, and keeps their running statistics so.
+//! Makes the ranks' models equal.
 
 use std::collections::HashMap;
 
 use burn::backend::DispatchTensor;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, DType, Int, Tensor};
+use burn::tensor::{Bool, DType, GradientCheckpointingStrategy, Int, Tensor};
 
-use super::parameters::{self, Parameter, Replacement, leaf_like};
+use super::graph;
+use super::parameters::leaf_like;
 use crate::communicator::Communicator;
-use crate::element::ReduceOperation;
 use crate::error::{CollectiveError, Result};
 
 /// Fails on every rank, with the first parameter in which two ranks' models differ.
@@ -69,35 +69,86 @@ impl ModuleVisitor for Describe {
     }
 }
 
-/// Gives every rank the values of rank 0, in a model that shares no state with clones of `model`.
-pub fn copy_from_first<M: Module>(comm: &Communicator, model: M) -> Result<M> {
-    let strategy =
-        model.devices().first().and_then(|device| device.gradient_checkpointing_strategy());
-    // The round trip is the only way to give a clone running statistics of its own.
+/// A copy of `model` with running statistics of its own. A clone would share them.
+pub fn unshare<M: Module>(model: &M) -> M {
+    struct Restore(GradientCheckpointingStrategy);
+
+    impl ModuleMapper for Restore {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|tensor| match tensor.is_autodiff() {
+                true => tensor.with_gradient_checkpointing_strategy(self.0),
+                false => tensor,
+            })
+        }
+    }
+
     let own = model.valid().train();
+    match model.devices().first().and_then(|device| device.gradient_checkpointing_strategy()) {
+        Some(strategy) => own.map(&mut Restore(strategy)),
+        None => own,
+    }
+}
+
+/// Whose parameter ids a copy has. An optimizer's state and its groups go by them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ids {
+    /// For an optimizer that is yet to be made or loaded.
+    OfSource,
+    /// For one that has been made already.
+    Own,
+}
+
+/// Gives every rank the values of `source`, in an [unshared](unshare) model.
+pub fn copy<M: Module>(comm: &Communicator, model: M, source: usize, ids: Ids) -> Result<M> {
+    compare(comm, &model)?;
+    let mut own = Leaves::default();
+    model.visit(&mut own);
+    let places = comm.broadcast_value(Some(&own.places), source)?;
+    let unshared = unshare(&model);
     drop(model);
-    let mut copy = Copy { comm, strategy, tied: HashMap::new(), outcome: Ok(()) };
-    let model = own.map(&mut copy);
+    let mut copy = Copy { comm, source, ids, places, leaves: Vec::new(), outcome: Ok(()) };
+    let model = unshared.map(&mut copy);
     copy.outcome.map(|()| model)
+}
+
+/// A float parameter's id, and the first position that has the same leaf of the graph. Equal ids do
+/// not mean one leaf: Burn parts tied parameters when it loads or updates them.
+type Place = (u64, usize);
+
+#[derive(Default)]
+struct Leaves {
+    first: HashMap<u64, usize>,
+    places: Vec<Place>,
+}
+
+impl ModuleVisitor for Leaves {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let at = self.places.len();
+        let first = graph::node(param).map_or(at, |node| *self.first.entry(node).or_insert(at));
+        self.places.push((param.id.val(), first));
+    }
 }
 
 struct Copy<'a> {
     comm: &'a Communicator,
-    strategy: Option<burn::tensor::GradientCheckpointingStrategy>,
-    tied: HashMap<ParamId, DispatchTensor>,
+    source: usize,
+    ids: Ids,
+    places: Vec<Place>,
+    /// The float parameters so far.
+    leaves: Vec<DispatchTensor>,
     outcome: Result<()>,
 }
 
 impl Copy<'_> {
     fn broadcast<const D: usize, K: Basic>(&mut self, own: Tensor<D, K>) -> Tensor<D, K> {
-        let first = match own.dtype() {
+        let copy = match own.dtype() {
             DType::QFloat(_) => {
-                let data = self.comm.broadcast_value(Some(&own.to_data()), 0);
+                let data = self.comm.broadcast_value(Some(&own.to_data()), self.source);
                 data.map(|data| Tensor::from_data(data, (&own.device(), own.dtype())))
             }
-            _ => self.comm.broadcast(own.clone(), 0),
+            _ => self.comm.broadcast(own.clone(), self.source),
         };
-        first.unwrap_or_else(|error| {
+        copy.unwrap_or_else(|error| {
             self.outcome = Err(error);
             own
         })
@@ -106,19 +157,17 @@ impl Copy<'_> {
 
 impl ModuleMapper for Copy<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let id = param.id;
-        param.map(|mut own| {
-            if let Some(tied) = self.tied.get(&id) {
-                return Tensor::from_dispatch(tied.clone());
-            }
-            if let Some(strategy) = self.strategy.filter(|_| own.is_autodiff()) {
-                own = own.with_gradient_checkpointing_strategy(strategy);
-            }
-            let first = self.broadcast(own.clone());
-            let first = if own.dtype().is_float() { leaf_like(first, own) } else { first };
-            self.tied.insert(id, first.clone().into_dispatch());
-            first
-        })
+        let (id, first) = self.places[self.leaves.len()];
+        let mut param = param.map(|own| match self.leaves.get(first) {
+            Some(leaf) => Tensor::from_dispatch(leaf.clone()),
+            None if own.dtype().is_float() => leaf_like(self.broadcast(own.clone()), own),
+            None => self.broadcast(own),
+        });
+        self.leaves.push(param.base().into_dispatch());
+        if self.ids == Ids::OfSource {
+            param.id = id.into();
+        }
+        param
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
@@ -130,61 +179,5 @@ impl ModuleMapper for Copy<'_> {
         param: Param<Tensor<D, Bool>>,
     ) -> Param<Tensor<D, Bool>> {
         param.map(|own| self.broadcast(own))
-    }
-}
-
-/// The positions of a model's running statistics, such as those of batch normalisation.
-pub struct Statistics(Vec<usize>);
-
-impl Statistics {
-    /// A visitor sees them as frozen parameters. But they alone are shared between clones, so
-    /// replacing one in a clone shows in the original.
-    pub fn find(model: &impl Module, all: &[Parameter]) -> Self {
-        let is_candidate = |at: usize| !all[at].is_trainable && all[at].dtype.is_float();
-        if !(0..all.len()).any(is_candidate) {
-            return Self(Vec::new());
-        }
-        let mut held = parameters::values(model, is_candidate);
-        let mark =
-            |at: usize| Tensor::empty([if all[at].length() == 1 { 2 } else { 1 }], &all[at].device);
-        parameters::replace(model.clone(), |at| {
-            is_candidate(at).then(|| Replacement(mark(at), None))
-        });
-        let marked = parameters::list(model);
-        let positions =
-            Vec::from_iter((0..all.len()).filter(|&at| marked[at].shape != all[at].shape));
-
-        struct Restore<F>(usize, F);
-        impl<F: FnMut(usize) -> Option<(Tensor<1>, burn::tensor::Shape)>> ModuleMapper for Restore<F> {
-            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-                self.0 += 1;
-                match self.1(self.0 - 1) {
-                    Some((values, shape)) => {
-                        param.map(|mark| leaf_like(values.reshape(shape), mark))
-                    }
-                    None => param,
-                }
-            }
-        }
-        model
-            .clone()
-            .map(&mut Restore(0, |at: usize| Some((held[at].take()?, all[at].shape.clone()))));
-        Self(positions)
-    }
-
-    /// Replaces each by its mean over the ranks, in which this rank's counts `weight` times.
-    pub fn average(&self, comm: &Communicator, model: &impl Module, weight: f64) -> Result<()> {
-        if self.0.is_empty() {
-            return Ok(());
-        }
-        // Burn holds each update back until the next use; this is one.
-        drop(model.valid());
-        let is_statistic = |at: usize| self.0.binary_search(&at).is_ok();
-        let own = parameters::values(model, is_statistic).into_iter().flatten();
-        let means =
-            comm.all_reduce_many(own.map(|it| it * weight).collect(), ReduceOperation::Mean)?;
-        let mut means = means.into_iter().map(|mean| Replacement(mean, None));
-        parameters::replace(model.clone(), |at| is_statistic(at).then(|| means.next()).flatten());
-        Ok(())
     }
 }

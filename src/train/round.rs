@@ -6,31 +6,21 @@ use std::sync::{Arc, OnceLock};
 use burn::tensor::{DType, Tensor};
 
 use super::buckets::Buckets;
+use super::precision::{cast, scale, widen};
+use super::roll_call::{Report, Tally, Verdict, roll_call};
 use crate::communicator::{Communicator, Handle};
-use crate::element::ReduceOperation::{Max, Mean, Sum};
+use crate::element::ReduceOperation::{Max, Mean};
 use crate::error::Result;
+use crate::signature::digest;
 
-/// What a rank says in the roll call.
-#[derive(Clone, Copy, Default)]
-pub struct Presence {
-    pub samples: usize,
-    /// The number of samples over which this rank's gradients, as they are added, are a mean.
-    pub unit: usize,
-    pub wants_to_stop: bool,
-}
-
-/// What the roll call settles, the same on every rank but for the factors.
+/// How a rank's weighted gradients are joined, before the mean over the ranks is taken.
 #[derive(Clone, Copy)]
-pub enum Verdict {
-    /// The mean over the ranks is the mean over the samples, once gradients and running statistics
-    /// have been multiplied by these.
-    Step {
-        gradients: f64,
-        statistics: f64,
-    },
-    NoSamples,
-    Stop,
-    ModelsDiffer,
+pub enum Accumulation {
+    /// They are divided by the ranks' mean weight, which gives the mean over all samples.
+    Mean,
+    /// They are added up, as burn-train does.
+    #[cfg(feature = "train")]
+    Sum,
 }
 
 enum Sent {
@@ -42,57 +32,83 @@ pub struct Round {
     comm: Communicator,
     buckets: Arc<Buckets>,
     wire: Option<DType>,
-    pub presence: Presence,
+    accumulation: Accumulation,
+    pub report: Report,
+    /// The weight of the first batch. Gradients are kept in this unit, so most need no scaling.
+    unit: f64,
+    /// The weight of the batch whose gradients are coming in.
+    batch: Option<f64>,
     /// By position.
     gradients: Vec<Option<Tensor<1>>>,
     is_used: Vec<u8>,
     /// How many final gradients each bucket lacks.
     missing: Vec<usize>,
     sent: Vec<Sent>,
-    /// Whether a gradient has come after its bucket left.
-    is_late: bool,
-    verdict: Arc<OnceLock<Result<Verdict>>>,
+    /// What the user's loss has done that overlap cannot follow.
+    misuse: Option<&'static str>,
+    tally: Arc<OnceLock<Result<Tally>>>,
 }
 
 impl Round {
-    pub fn new(comm: Communicator, buckets: Arc<Buckets>, wire: Option<DType>) -> Self {
+    pub fn new(
+        comm: Communicator,
+        buckets: Arc<Buckets>,
+        wire: Option<DType>,
+        accumulation: Accumulation,
+    ) -> Self {
         Self {
             comm,
             wire,
-            presence: Presence::default(),
+            accumulation,
+            report: Report { buckets: buckets.digest, ..Report::default() },
+            unit: 0.0,
+            batch: None,
             gradients: vec![None; buckets.parameters.len()],
             is_used: vec![0; buckets.parameters.len()],
             missing: buckets.members.iter().map(Vec::len).collect(),
             sent: Vec::new(),
-            is_late: false,
-            verdict: Arc::default(),
+            misuse: None,
+            tally: Arc::default(),
             buckets,
         }
     }
 
-    /// Counts a batch in, and returns what its mean gradients must be multiplied by.
-    pub fn count(&mut self, samples: usize) -> f64 {
-        if self.presence.samples == 0 {
-            self.presence.unit = samples;
+    /// Counts a batch in. Until it [ends](Self::end_batch), gradients get this weight.
+    pub fn begin_batch(&mut self, weight: f64) {
+        if self.report.weight == 0.0 {
+            self.unit = weight;
         }
-        self.presence.samples += samples;
-        samples as f64 / self.presence.unit.max(1) as f64
+        self.report.weight += weight;
+        self.report.batches = digest([self.report.batches, weight.to_bits()]);
+        self.batch = Some(weight);
+    }
+
+    pub fn end_batch(&mut self) {
+        self.batch = None;
     }
 
     pub fn add(&mut self, position: usize, gradient: Tensor<1>) {
-        self.is_late |= self.buckets.homes[position].is_some_and(|home| home < self.sent.len());
+        if self.buckets.homes[position].is_some_and(|home| home < self.sent.len()) {
+            self.misuse =
+                Some("its loss uses another copy of the model beside the one that it is given");
+        }
+        let term = scale(gradient, self.batch.expect("a batch has begun") / self.unit);
         self.is_used[position] = 1;
         self.gradients[position] = Some(match self.gradients[position].take() {
-            Some(earlier) => earlier + gradient,
-            None => gradient,
+            Some(earlier) => widen(earlier) + widen(term),
+            None => term,
         });
     }
 
     /// Adds a parameter's last gradient of the step, and starts the buckets that are then due.
     pub fn complete(&mut self, position: usize, gradient: Tensor<1>) {
+        if self.batch.is_none() {
+            self.misuse = Some("its loss runs a backward pass: that needs `with_overlap(false)`");
+            return;
+        }
         self.add(position, gradient);
-        self.missing[self.buckets.homes[position].expect("only those with a bucket are hooked")] -=
-            1;
+        let home = self.buckets.homes[position].expect("only those with a bucket are hooked");
+        self.missing[home] -= 1;
         while self.missing.get(self.sent.len()) == Some(&0) {
             let job = self.next_bucket();
             self.sent.push(Sent::Going(self.comm.start(job)));
@@ -102,20 +118,26 @@ impl Round {
     /// Takes the next bucket's gradients, and returns the work of averaging them.
     fn next_bucket(&mut self) -> impl FnOnce(&Communicator) -> Result<Vec<Tensor<1>>> + use<> {
         let (buckets, index, wire) = (self.buckets.clone(), self.sent.len(), self.wire);
-        let own =
-            Vec::from_iter(buckets.members[index].iter().map(|&at| self.gradients[at].take()));
-        let roll_call = self.roll_call();
+        let own: Vec<_> =
+            buckets.members[index].iter().map(|&at| self.gradients[at].take()).collect();
+        let (roll_call, unit, accumulation) = (self.roll_call(), self.unit, self.accumulation);
         move |comm| {
-            let Verdict::Step { gradients: factor, .. } = roll_call(comm)? else {
+            let tally = roll_call(comm)?;
+            if tally.verdict != Verdict::Step {
                 return Ok(Vec::new());
+            }
+            let factor = match accumulation {
+                Accumulation::Mean => unit / tally.mean_weight,
+                #[cfg(feature = "train")]
+                Accumulation::Sum => unit,
             };
             let parameters = || buckets.members[index].iter().map(|&at| &buckets.parameters[at]);
-            let on_wire =
-                |dtype: DType| wire.filter(|wire| wire.size() < dtype.size()).unwrap_or(dtype);
-            let terms = own.into_iter().zip(parameters()).map(|(gradient, it)| match gradient {
-                Some(gradient) if factor == 1.0 => cast(gradient, on_wire(it.dtype)),
-                Some(gradient) => cast(gradient * factor, on_wire(it.dtype)),
-                None => Tensor::zeros([it.length()], (&it.device, on_wire(it.dtype))),
+            let terms = own.into_iter().zip(parameters()).map(|(gradient, parameter)| {
+                let dtype = on_wire(parameter.dtype, wire, tally.is_even);
+                match gradient {
+                    Some(gradient) => cast(scale(gradient, factor), dtype),
+                    None => Tensor::zeros([parameter.length()], (&parameter.device, dtype)),
+                }
             });
             let means = comm.all_reduce_many(terms.collect(), Mean)?;
             Ok(means.into_iter().zip(parameters()).map(|(mean, it)| cast(mean, it.dtype)).collect())
@@ -123,59 +145,44 @@ impl Round {
     }
 
     /// Whichever thread runs it first makes the call.
-    fn roll_call(&self) -> impl FnOnce(&Communicator) -> Result<Verdict> + use<> {
-        let (verdict, own, digest) = (self.verdict.clone(), self.presence, self.buckets.digest);
-        move |comm| {
-            let call = || {
-                let mut sums = [own.samples as u64, own.wants_to_stop.into(), digest >> 16];
-                comm.all_reduce(&mut sums, Sum)?;
-                let share = |samples: usize| (samples * comm.size()) as f64 / sums[0] as f64;
-                Ok(match sums {
-                    [.., sum] if sum != (digest >> 16) * comm.size() as u64 => {
-                        Verdict::ModelsDiffer
-                    }
-                    [_, (1..), _] => Verdict::Stop,
-                    [0, ..] => Verdict::NoSamples,
-                    _ => {
-                        Verdict::Step { gradients: share(own.unit), statistics: share(own.samples) }
-                    }
-                })
-            };
-            verdict.get_or_init(call).clone()
-        }
+    fn roll_call(&self) -> impl FnOnce(&Communicator) -> Result<Tally> + use<> {
+        let (tally, own) = (self.tally.clone(), self.report);
+        move |comm| tally.get_or_init(|| roll_call(comm, own)).clone()
     }
 
     /// Returns the mean gradient at each position that any rank has used.
-    pub fn finish(&mut self) -> Result<(Verdict, Vec<Option<Tensor<1>>>)> {
-        // The verdict may be under way in the background, behind which a call here would wait.
+    pub fn finish(&mut self) -> Result<(Tally, Vec<Option<Tensor<1>>>)> {
+        // The roll call may be under way in the background, behind which a call here would wait.
         if let Some(Sent::Going(_)) = self.sent.first() {
             self.sent = self.sent.drain(..).map(|sent| Sent::Done(sent.wait())).collect();
         }
-        if self.is_late {
-            return Err(self.comm.invalid(
-                "its loss uses another copy of the model beside the one that it is given",
-            ));
+        if let Some(misuse) = self.misuse {
+            return Err(self.comm.invalid(misuse));
         }
-        let verdict = self.roll_call()(&self.comm)?;
+        let tally = self.roll_call()(&self.comm)?;
         while self.sent.len() < self.missing.len() {
             let means = self.next_bucket()(&self.comm);
             self.sent.push(Sent::Done(means));
         }
         for (members, sent) in self.buckets.members.iter().zip(self.sent.drain(..)) {
-            members
-                .iter()
-                .zip(sent.wait()?)
-                .for_each(|(&at, mean)| self.gradients[at] = Some(mean));
+            for (&at, mean) in members.iter().zip(sent.wait()?) {
+                self.gradients[at] = Some(mean);
+            }
         }
-        if let Verdict::Step { .. } = verdict {
+        if tally.verdict == Verdict::Step {
             self.comm.all_reduce(&mut self.is_used, Max)?;
         }
-        let means = self
-            .gradients
-            .drain(..)
-            .zip(&self.is_used)
-            .map(|(mean, &used)| mean.filter(|_| used > 0));
-        Ok((verdict, means.collect()))
+        let means = self.gradients.drain(..).zip(&self.is_used);
+        Ok((tally, means.map(|(mean, &used)| mean.filter(|_| used > 0)).collect()))
+    }
+}
+
+/// The type in which gradients of `dtype` travel.
+fn on_wire(dtype: DType, narrower: Option<DType>, is_even: bool) -> DType {
+    match dtype {
+        // A rank with more than its share has terms above the mean, which f16 may not hold.
+        DType::F16 if !is_even => DType::F32,
+        _ => narrower.filter(|narrower| narrower.size() < dtype.size()).unwrap_or(dtype),
     }
 }
 
@@ -186,8 +193,4 @@ impl Sent {
             Self::Going(handle) => handle.wait(),
         }
     }
-}
-
-pub fn cast(tensor: Tensor<1>, dtype: DType) -> Tensor<1> {
-    if tensor.dtype() == dtype { tensor } else { tensor.cast(dtype) }
 }

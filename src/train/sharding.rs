@@ -9,12 +9,12 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64Mcg;
 
+use super::loader;
 use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::signature::{Collective, Signature, digest};
 
-/// Divides a data set among the ranks, with no sample dropped or repeated. The parts differ in
-/// length by one at most.
+/// Divides a data set among the ranks, with no sample dropped or repeated.
 ///
 /// ```
 /// # let comm = burn_ccl::Communicator::from_env()?;
@@ -48,7 +48,8 @@ impl Sharding {
         })
     }
 
-    /// This rank's samples, from a shuffle of the whole set that is new in each epoch.
+    /// This rank's samples, from a shuffle of the whole set that is new in each epoch. The ranks'
+    /// parts differ in length by one at most.
     pub fn indices(&self, epoch: usize) -> Vec<usize> {
         let mut order = Vec::from_iter(0..self.samples);
         order.shuffle(&mut Pcg64Mcg::seed_from_u64(digest([self.seed, epoch as u64])));
@@ -69,16 +70,52 @@ impl Sharding {
         SelectionDataset::from_indices_unchecked(dataset.clone(), self.indices(epoch))
     }
 
-    /// This rank's part of a loader over the whole set. A loader can only be cut, so the part is
-    /// the same in every epoch, and the loader's own shuffle reorders it.
+    /// A loader over this rank's samples of `dataset`, which are new [`indices`](Self::indices) in
+    /// each pass over it. `build` makes it, and need not shuffle.
+    ///
+    /// This is the fastest way to load, and suits every model, the `Learner`, and workers.
+    ///
+    /// ```
+    /// # use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
+    /// # use burn::data::dataset::{Dataset, InMemDataset};
+    /// # use burn_ccl::train::Sharding;
+    /// # struct Stack;
+    /// # impl Batcher<u8, Vec<u8>> for Stack {
+    /// #     fn batch(&self, items: Vec<u8>, _: &burn::tensor::Device) -> Vec<u8> { items }
+    /// # }
+    /// # let (comm, data) = (burn_ccl::Communicator::from_env()?, InMemDataset::new(vec![0; 99]));
+    /// let builder = DataLoaderBuilder::new(Stack).batch_size(64).num_workers(4);
+    /// let loader = Sharding::new(&comm, data.len(), 42)?.build_loader(data, |own| builder.build(own));
+    /// # assert_eq!(loader.iter().count(), 2);
+    /// # Ok::<(), burn_ccl::CollectiveError>(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If `dataset` does not have the number of samples that this was made for.
+    pub fn build_loader<I: 'static, O: 'static>(
+        &self,
+        dataset: impl Dataset<I> + 'static,
+        build: impl FnOnce(Arc<dyn Dataset<I>>) -> Arc<dyn DataLoader<O>>,
+    ) -> Arc<dyn DataLoader<O>> {
+        assert_eq!(dataset.len(), self.samples, "the data set is not the one that was sharded");
+        let sharding = *self;
+        loader::draw(dataset, move |epoch| sharding.indices(epoch), build)
+    }
+
+    /// This rank's part of a loader over the whole set, which all ranks have built with one seed.
+    ///
+    /// Each rank runs the whole loader and keeps every n-th batch, so
+    /// [`build_loader`](Self::build_loader) is faster. A loader with workers has no fixed order, and
+    /// is cut into ranges of the set. [`DataParallel`](super::DataParallel) refuses to take running
+    /// statistics from those.
     ///
     /// # Panics
     ///
     /// If `loader` does not have the number of samples that this was made for.
-    pub fn loader<O>(&self, loader: &dyn DataLoader<O>) -> Arc<dyn DataLoader<O>> {
+    pub fn loader<O: 'static>(&self, loader: &dyn DataLoader<O>) -> Arc<dyn DataLoader<O>> {
         assert_eq!(loader.num_items(), self.samples, "the loader is not the one that was sharded");
-        let start =
-            |rank: usize| self.samples / self.size * rank + rank.min(self.samples % self.size);
-        loader.slice(start(self.rank), start(self.rank + 1))
+        let copy = || loader.slice(0, self.samples);
+        loader::divide(copy(), self.rank, self.size, copy)
     }
 }

@@ -1,11 +1,12 @@
 //! The strategy for burn-train's `Learner`.
 
+use std::fs::DirEntry;
 use std::path::Path;
 use std::sync::Arc;
 
 use burn::data::dataloader::{DataLoader, DataLoaderBuilder, batcher::Batcher};
 use burn::data::dataset::InMemDataset;
-use burn::optim::AdamConfig;
+use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
 use burn::tensor::{Device, Tensor};
 use burn::train::metric::store::{Aggregate, Direction, Split};
@@ -18,7 +19,7 @@ use burn_ccl::Communicator;
 use burn_ccl::train::Distribute;
 
 use crate::harness::{Links, device, on_each};
-use crate::models::{Mlp, Net, assert_agree, rows, weights};
+use crate::models::{Mlp, Net, adam_config, assert_agree, rows, weights};
 
 impl InferenceStep for Mlp {
     type Input = Tensor<2>;
@@ -51,20 +52,19 @@ fn loader(samples: usize, batch: usize) -> Arc<dyn DataLoader<Tensor<2>>> {
     DataLoaderBuilder::new(Rows).batch_size(batch).build(InMemDataset::new((0..samples).collect()))
 }
 
-/// Every epoch is one optimizer step over 13 samples, so any number of ranks takes the same steps.
+/// With batches that add up to its 13 samples, any number of ranks takes the same steps.
 fn training(folder: &Path, batch: usize, epochs: usize) -> SupervisedTraining<Mlp> {
     SupervisedTraining::new(folder, loader(13, batch), loader(7, 2))
         .metric_train_numeric(LossMetric::new())
         .metric_valid_numeric(LossMetric::new())
         .with_application_logger(None)
         .with_default_checkpointers()
-        .grads_accumulation(13)
         .num_epochs(epochs)
 }
 
 fn learner(model: Mlp) -> Learner<Mlp> {
     let schedule = ExponentialLrSchedulerConfig::new(0.05, 0.5).init().unwrap();
-    Learner::new(model, AdamConfig::new().with_epsilon(1e-3).init(), schedule)
+    Learner::new(model, adam_config().init(), schedule)
 }
 
 fn launch(
@@ -75,9 +75,12 @@ fn launch(
     training.data_parallel(comm, folder).launch(learner(Mlp::new(&device().autodiff())))
 }
 
-fn final_loss(folder: &Path, split: &str, epoch: usize) -> f64 {
-    let log =
-        std::fs::read_to_string(folder.join(format!("{split}/epoch-{epoch}/Loss.log"))).unwrap();
+/// An epoch's last line for the metric whose name starts with `name`.
+pub fn figure(folder: &Path, split: &str, epoch: usize, name: &str) -> f64 {
+    let mut files = std::fs::read_dir(folder.join(format!("{split}/epoch-{epoch}"))).unwrap();
+    let is_named = |file: &DirEntry| file.file_name().to_string_lossy().starts_with(name);
+    let file = files.find_map(|file| file.ok().filter(is_named)).unwrap();
+    let log = std::fs::read_to_string(file.path()).unwrap();
     NumericEntry::deserialize(log.lines().last().unwrap()).unwrap().current()
 }
 
@@ -91,7 +94,7 @@ fn it_matches_one_process_and_resumes_with_another_number_of_ranks() {
     on_each(Links::Tcp, 3, |comm| {
         let model = if comm.rank() == 0 { start.clone() } else { Mlp::new(&device().autodiff()) };
         assert!(
-            training(group, 2, 2)
+            training(group, 5, 2)
                 .data_parallel(&comm, group)
                 .launch(learner(model))
                 .error
@@ -99,12 +102,34 @@ fn it_matches_one_process_and_resumes_with_another_number_of_ranks() {
         );
     });
     let ranks = on_each(Links::Threads, 2, |comm| {
-        weights(&launch(&comm, group, training(group, 4, 4).checkpoint(2)).model)
+        weights(&launch(&comm, group, training(group, 7, 4).checkpoint(2)).model)
     });
     assert_agree(&ranks, &expected, 1e-3);
     for (split, epoch) in [("train", 1), ("valid", 2), ("valid", 4)] {
-        assert!((final_loss(group, split, epoch) - final_loss(alone, split, epoch)).abs() < 1e-4);
+        let [found, expected] = [group, alone].map(|folder| figure(folder, split, epoch, "Loss"));
+        assert!((found - expected).abs() < 1e-4);
     }
+}
+
+#[test]
+fn it_is_enough_that_rank_0_has_loaded_the_weights_and_the_optimizer() {
+    let [alone, group] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (saved, mut optimizer) = (Mlp::new(&device().autodiff()), adam_config().init());
+    let gradients = GradientsParams::from_grads(saved.loss(&[20, 21]).0.backward(), &saved);
+    let saved = optimizer.step(0.05, saved, gradients);
+    let resumed = || Learner::new(saved.clone(), optimizer.clone(), 0.05);
+    let expected = weights(&training(alone.path(), 13, 2).launch(resumed()).model);
+
+    let ranks = on_each(Links::Tcp, 3, |comm| {
+        let fresh = |optimizer| Learner::new(Mlp::new(&device().autodiff()), optimizer, 0.05);
+        let learner = match comm.rank() {
+            0 => resumed(),
+            1 => fresh(optimizer.clone()),
+            _ => fresh(adam_config().init()),
+        };
+        weights(&training(group.path(), 5, 2).data_parallel(&comm, &group).launch(learner).model)
+    });
+    assert_agree(&ranks, &expected, 1e-3);
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Small models of each kind, their data, and one process's training as the reference.
 
+use burn::data::dataloader::batcher::Batcher;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
 use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
+use burn::optim::{AdamConfig, ModuleOptimizer};
 use burn::tensor::{Device, Tensor, TensorData};
+use burn_ccl::train::Elementwise;
 
 use crate::harness::device;
 
@@ -101,13 +104,37 @@ impl Net for Transformer {
     }
 }
 
+/// With Adam's usual epsilon, rounding in a gradient near zero decides the sign of a whole step.
+pub fn adam_config() -> AdamConfig {
+    AdamConfig::new().with_epsilon(1e-3)
+}
+
+/// Any optimizer, with the claim that it is elementwise.
+pub struct Given(pub ModuleOptimizer);
+
+impl Elementwise for Given {
+    fn optimizer(&self) -> ModuleOptimizer {
+        self.0.clone()
+    }
+}
+
+pub struct Unbatched;
+
+impl Batcher<usize, Vec<usize>> for Unbatched {
+    fn batch(&self, items: Vec<usize>, _: &Device) -> Vec<usize> {
+        items
+    }
+}
+
 /// Every float of the model, in order.
 pub fn weights(model: &impl Module) -> Vec<f32> {
     struct Weights(Vec<f32>);
 
     impl ModuleVisitor for Weights {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.extend(param.val().into_data().iter::<f32>());
+            if param.shape().num_elements() > 0 {
+                self.0.extend(param.val().into_data().iter::<f32>());
+            }
         }
     }
 

@@ -1,19 +1,16 @@
 //! Data-parallel training against one process on the joined batches.
 
-use std::sync::Arc;
-
-use burn::data::dataloader::{DataLoaderBuilder, batcher::Batcher};
-use burn::data::dataset::{Dataset, InMemDataset};
 use burn::grad_clipping::GradientClippingConfig;
 use burn::module::Module;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
-use burn::optim::{AdamConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::tensor::{DType, Device, Tensor};
-use burn_ccl::Communicator;
-use burn_ccl::train::{DataParallel, ShardedOptimizer, Sharding};
+use burn_ccl::train::DataParallel;
 
 use crate::harness::{Links, assert_mentions, backend, device, on_each};
-use crate::models::{Cnn, FEATURES, Mlp, Net, Transformer, assert_agree, rows, weights};
+use crate::models::{
+    Cnn, FEATURES, Mlp, Net, Transformer, adam_config, assert_agree, rows, weights,
+};
 
 /// The samples of each batch, of each rank, in each step.
 type Schedule = Vec<Vec<Vec<Vec<usize>>>>;
@@ -40,11 +37,6 @@ fn ragged() -> Schedule {
 
 fn sgd() -> ModuleOptimizer {
     SgdConfig::new().init()
-}
-
-/// With Adam's usual epsilon, rounding in a gradient near zero decides the sign of a whole step.
-fn adam_config() -> AdamConfig {
-    AdamConfig::new().with_epsilon(1e-3)
 }
 
 struct Case<M> {
@@ -306,82 +298,4 @@ fn one_rank_stops_all_at_the_same_step() {
         });
         assert_eq!(steps, [(2, true); 5]);
     }
-}
-
-#[test]
-fn a_sharded_optimizer_gives_the_same_weights_from_a_share_of_the_state() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, whole) = (folder.path().join("adam"), folder.path().join("whole.bpk"));
-    let ranks = on_each(Links::Tcp, 3, |comm| {
-        let (mut parallel, mut model) =
-            DataParallel::new(&comm, Transformer::new(&device().autodiff())).unwrap();
-        let (mut plain, mut twin) = (adam_config().init(), model.clone());
-        let new = || ShardedOptimizer::new(&comm, &adam_config()).unwrap();
-        let mut sharded = new();
-        for step in 0..4 {
-            let mut gradients = |model: &Transformer| {
-                parallel
-                    .step(model, Some(&[step, comm.rank()][..]), Transformer::loss)
-                    .unwrap()
-                    .unwrap()
-            };
-            let (for_model, for_twin) = (gradients(&model), gradients(&twin));
-            (model, twin) =
-                (sharded.step(0.05, model, for_model).unwrap(), plain.step(0.05, twin, for_twin));
-            sharded.save(&path).unwrap();
-            sharded = new().load(&path).unwrap();
-        }
-        if comm.rank() == 0 {
-            plain.save(&whole).unwrap();
-        }
-        assert_agree(
-            &[weights(&model)],
-            &weights(&twin),
-            if backend() == "cpu" { 1e-6 } else { 1e-3 },
-        );
-        weights(&model)
-    });
-    assert_agree(&ranks, &ranks[0], 0.0);
-    let bytes = |name: &str| std::fs::metadata(folder.path().join(name)).unwrap().len();
-    assert!(bytes("adam-1-of-3.bpk") < bytes("whole.bpk"));
-    let alone =
-        ShardedOptimizer::new(&Communicator::threads(1).unwrap()[0], &adam_config()).unwrap();
-    assert_mentions(&alone.load(&path), &["a group of 1"]);
-}
-
-struct Unbatched;
-
-impl Batcher<usize, Vec<usize>> for Unbatched {
-    fn batch(&self, items: Vec<usize>, _: &Device) -> Vec<usize> {
-        items
-    }
-}
-
-#[test]
-fn shards_cover_the_data_once_and_change_each_epoch() {
-    for (size, samples) in [(1, 5), (3, 100), (4, 2), (5, 0)] {
-        let data = Arc::new(InMemDataset::new(Vec::from_iter(0..samples)));
-        let ranks = on_each(Links::Threads, size, |comm| {
-            let sharding = Sharding::new(&comm, samples, comm.rank() as u64).unwrap();
-            let loader = sharding.loader(
-                &*DataLoaderBuilder::new(Unbatched).batch_size(7).shuffle(1).build(data.clone()),
-            );
-            let loaded = || Vec::from_iter(loader.iter().flat_map(Result::unwrap));
-            [
-                sharding.indices(0),
-                sharding.dataset(&data, 1).iter().map(Result::unwrap).collect(),
-                loaded(),
-                loaded(),
-            ]
-        });
-        for way in 0..4 {
-            let mut all = Vec::from_iter(ranks.iter().flat_map(|rank| rank[way].clone()));
-            all.sort_unstable();
-            assert_eq!(all, Vec::from_iter(0..samples));
-            assert!(ranks.iter().all(|rank| rank[way].len().abs_diff(samples / size) <= 1));
-        }
-        assert!(samples < 100 || ranks[0][0] != ranks[0][1] && ranks[0][2] != ranks[0][3]);
-    }
-    let outcomes = on_each(Links::Threads, 2, |comm| Sharding::new(&comm, 10 + comm.rank(), 0));
-    outcomes.iter().for_each(|outcome| assert_mentions(outcome, &["Sharding", "10", "11"]));
 }

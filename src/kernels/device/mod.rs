@@ -1,13 +1,15 @@
-//! The N-to-M reduce and the packing of buckets, for every CubeCL runtime.
+//! The N-to-M reduce, the packing of buckets and a checksum, for every CubeCL runtime.
 //!
 //! Launches go to the caller's stream, and nothing here waits for the device.
 
+mod checksum;
 mod pack;
 mod reduce;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+pub(crate) use self::checksum::partial_checksums;
 pub(crate) use self::pack::{Direction, follow, pack};
 pub(crate) use self::reduce::{Reduction, Terms};
 

@@ -1,6 +1,9 @@
 //! Data-parallel training in burn-train's `Learner`.
 
+mod epoch;
 mod metrics;
+mod outputs;
+mod replica;
 mod silence;
 mod strategy;
 
@@ -18,9 +21,15 @@ pub trait Distribute {
     /// Makes this one rank of a data-parallel run. Call it last before `launch`, in place of
     /// `with_training_strategy`, with the directory that the training was made with.
     ///
-    /// Every rank passes loaders over the whole data, and takes its own part of them. Each epoch's
-    /// metrics are the mean over all ranks' samples. Only rank 0 draws, logs and saves. To resume,
-    /// with any number of ranks, each must be able to read the checkpoint.
+    /// On one rank nothing changes. On more, training is that of one process whose batches are
+    /// those of all ranks together, but that batch normalisation goes by each rank's own.
+    ///
+    /// The training loader comes from [`Sharding::build_loader`](super::Sharding::build_loader), or
+    /// is over the whole data and divided as by [`Sharding::loader`](super::Sharding::loader). Every
+    /// rank validates on the whole validation loader.
+    ///
+    /// All ranks start from rank 0's weights, optimizer and scheduler, and only it draws, logs and
+    /// saves. To resume, with any number of ranks, each must be able to read the checkpoint.
     ///
     /// A failure of the group ends the run, and is in the result's `error`.
     fn data_parallel(self, comm: &Communicator, directory: impl AsRef<Path>) -> Self;
@@ -28,6 +37,9 @@ pub trait Distribute {
 
 impl<M: LearnerModel> Distribute for SupervisedTraining<M> {
     fn data_parallel(self, comm: &Communicator, directory: impl AsRef<Path>) -> Self {
+        if comm.size() == 1 {
+            return self;
+        }
         let (training, metrics) = match comm.rank() {
             0 => (self, GroupMetrics::new(FileMetricLogger::new(directory))),
             _ => (

@@ -1,0 +1,100 @@
+//! One rank's `Learner`, kept equal to the others'.
+
+use std::sync::mpsc;
+
+use burn::module::ParamGroup;
+use burn::optim::lr_scheduler::LrSchedulerRecord;
+use burn::optim::{GradientsParams, OptimizerRecord};
+use burn::train::checkpoint::{
+    AsyncCheckpointer, Checkpoint, Checkpointer, CheckpointerError, KeepLastNCheckpoints,
+};
+use burn::train::metric::store::EventStoreClient;
+use burn::train::{Learner, LearnerModel, LearningCheckpointer};
+
+use crate::communicator::Communicator;
+use crate::error::Result;
+use crate::train::replica::{Ids, unshare};
+use crate::train::{DataParallel, parameters, records};
+
+pub struct Replica<M: LearnerModel> {
+    pub learner: Learner<M>,
+    /// The learner's model, but with running statistics of its own. Ranks that are threads may have
+    /// been given clones of one model, and a learner's cannot be replaced.
+    pub model: M,
+    pub parallel: DataParallel,
+}
+
+impl<M: LearnerModel> Replica<M> {
+    pub fn new(comm: &Communicator, learner: Learner<M>) -> Self {
+        Self { model: learner.model(), learner, parallel: DataParallel::unaligned(comm.clone()) }
+    }
+
+    /// Takes rank 0's weights, and the state of its optimizer and scheduler.
+    pub fn align(&mut self, store: &EventStoreClient) -> Result<()> {
+        self.model = self.parallel.align(self.learner.model(), 0, Ids::Own)?;
+        let all = parameters::list(&self.model);
+        // Burn cannot compute with an empty tensor from a record.
+        let empty = all.iter().filter(|it| it.length() == 0).map(|it| it.id).collect();
+        let filled = ParamGroup::all().exclude(ParamGroup::from_ids(empty));
+        self.learner.load_model(self.model.clone().into_record_group(filled).allow_partial(true));
+
+        let comm = &self.parallel.comm;
+        let (optimizer, scheduler) =
+            (comm.rank() == 0).then(|| state_of(&self.learner, store)).unwrap_or_default();
+        let optimizer = records::broadcast_optimizer(comm, 0, &all, || optimizer)?;
+        let scheduler =
+            records::broadcast(comm, 0, || scheduler.into_bytes(), LrSchedulerRecord::from_bytes)?;
+        self.learner.load_optim(optimizer);
+        self.learner.load_scheduler(scheduler);
+        Ok(())
+    }
+
+    pub fn optimize(&mut self, gradients: GradientsParams) {
+        // These are the same on every rank by now, so it does no harm if threads share them.
+        let layout = self.parallel.layout(&self.model);
+        layout.statistics.write(&self.learner.model(), layout.statistics.peek(&self.model));
+        self.learner.lr_step();
+        self.learner.optimizer_step(gradients);
+        self.model = self.learner.model();
+        if !layout.statistics.is_empty() {
+            self.model = unshare(&self.model);
+        }
+    }
+}
+
+/// A learner shows these only to a checkpointer.
+fn state_of<M: LearnerModel>(
+    learner: &Learner<M>,
+    store: &EventStoreClient,
+) -> (OptimizerRecord, LrSchedulerRecord) {
+    let ((model, _), (optimizer, optimizers), (scheduler, schedulers)) =
+        (Catcher::start(), Catcher::start(), Catcher::start());
+    let strategy = Box::new(KeepLastNCheckpoints::new(1));
+    LearningCheckpointer::new(model, optimizer, scheduler, strategy).checkpoint(learner, 1, store);
+    optimizers.recv().ok().zip(schedulers.recv().ok()).expect("the first epoch is saved")
+}
+
+struct Catcher<R>(mpsc::Sender<R>);
+
+impl<R: Checkpoint> Catcher<R> {
+    fn start() -> (AsyncCheckpointer<R>, mpsc::Receiver<R>) {
+        let (sender, receiver) = mpsc::channel();
+        (AsyncCheckpointer::new(Self(sender)), receiver)
+    }
+}
+
+impl<R: Checkpoint> Checkpointer<R> for Catcher<R> {
+    fn save(&self, _: usize, record: R) -> Result<(), CheckpointerError> {
+        // A record that nobody waits for is not wanted.
+        _ = self.0.send(record);
+        Ok(())
+    }
+
+    fn delete(&self, _: usize) -> Result<(), CheckpointerError> {
+        Ok(())
+    }
+
+    fn restore(&self, _: usize) -> Result<R, CheckpointerError> {
+        Err(CheckpointerError::Unknown("nothing is kept".into()))
+    }
+}

@@ -1,0 +1,104 @@
+//! One rank's batches of a training step, whichever loop they come from.
+
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleMapper, Param};
+use burn::optim::GradientsParams;
+use burn::tensor::Tensor;
+use parking_lot::Mutex;
+
+use super::buckets::Buckets;
+use super::round::Round;
+use super::statistics::{Snapshot, Statistics};
+use super::{graph, parameters, weighting};
+
+/// What stays the same from step to step, until parameters are added, frozen or thawed.
+pub struct Layout {
+    pub buckets: Arc<Buckets>,
+    pub statistics: Statistics,
+    /// Set if gradients travel during the backward pass.
+    pub anchors: Option<Vec<Tensor<1>>>,
+}
+
+pub struct Step {
+    pub layout: Arc<Layout>,
+    pub round: Arc<Mutex<Round>>,
+    /// The running statistics before the step.
+    pub before: Snapshot,
+    /// The same after the last batch that had samples.
+    pub after: Snapshot,
+}
+
+impl Step {
+    pub fn new(model: &impl Module, layout: Arc<Layout>, round: Round) -> Self {
+        let before = layout.statistics.peek(model);
+        Self { layout, round: Arc::new(Mutex::new(round)), after: before.clone(), before }
+    }
+
+    /// Runs both passes of a batch. Buckets may leave during those of the step's last one.
+    pub fn run<M: Module>(
+        &mut self,
+        model: &M,
+        is_last: bool,
+        loss: impl FnOnce(&M) -> (Tensor<1>, usize),
+    ) {
+        let hooked = self.layout.anchors.as_ref().filter(|_| is_last).map(|anchors| {
+            let (buckets, round) = (&self.layout.buckets, &self.round);
+            model.clone().map(&mut Hooks { at: 0, buckets, anchors, round })
+        });
+        let (mean, samples) = loss(hooked.as_ref().unwrap_or(model));
+        let weight = samples as f64;
+        self.add(model, weight, || {
+            // A loss that no weight went into has no gradients.
+            if !mean.is_tracked() {
+                return GradientsParams::new();
+            }
+            GradientsParams::from_grads(weighting::with_weight(weight, || mean.backward()), model)
+        });
+    }
+
+    /// Adds a batch whose forward pass has run. One of no weight leaves no trace: its mean is NaN,
+    /// and so is what it has made of the running statistics.
+    pub fn add(
+        &mut self,
+        model: &impl Module,
+        weight: f64,
+        gradients: impl FnOnce() -> GradientsParams,
+    ) {
+        if weight == 0.0 {
+            return self.layout.statistics.write(model, self.after.clone());
+        }
+        self.round.lock().begin_batch(weight);
+        let gradients = gradients();
+        let mut round = self.round.lock();
+        parameters::drain(model, gradients, |at, gradient| round.add(at, gradient));
+        round.end_batch();
+        self.after = self.layout.statistics.read(model);
+    }
+}
+
+/// Puts a node after each parameter, which hands its gradient to the round.
+struct Hooks<'a> {
+    at: usize,
+    buckets: &'a Buckets,
+    anchors: &'a [Tensor<1>],
+    round: &'a Arc<Mutex<Round>>,
+}
+
+impl ModuleMapper for Hooks<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let (at, round) = (self.at, Arc::downgrade(self.round));
+        self.at += 1;
+        let Some(bucket) = self.buckets.homes[at].filter(|_| !self.buckets.is_tied[at]) else {
+            return param;
+        };
+        param.map(|weights| {
+            let hook = move |gradient| {
+                round.upgrade()?.lock().complete(at, parameters::flatten(gradient));
+                None
+            };
+            graph::attach(&weights, &self.anchors[bucket], weights.clone().inner(), hook)
+                .unwrap_or(weights)
+        })
+    }
+}

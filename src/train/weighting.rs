@@ -1,0 +1,70 @@
+//! Gives each rank's loss its weight where backward passes meet in a differentiable collective.
+//!
+//! A rank runs the backward pass of its batch's mean loss, and weights the gradients afterwards.
+//! What reaches it from other ranks' losses must have their weights, and not its own. The user's
+//! code lies between the step and the collective, so the weight travels by a thread-local.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+
+use burn::tensor::Tensor;
+
+use super::precision::{cast, scale};
+use crate::communicator::Communicator;
+use crate::error::Result;
+use crate::signature::Signature;
+
+thread_local! {
+    /// Names the data-parallel group in which this thread has last trained.
+    static GROUP: Cell<Option<u64>> = const { Cell::new(None) };
+    /// The weight of the batch whose backward pass is running.
+    static WEIGHT: Cell<Option<f64>> = const { Cell::new(None) };
+    static IS_UNWEIGHTED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn set_group(group: u64) {
+    GROUP.set(Some(group));
+}
+
+/// Runs the backward pass of a batch.
+pub fn with_weight<T>(weight: f64, backward: impl FnOnce() -> T) -> T {
+    struct Reset;
+
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            WEIGHT.set(None);
+        }
+    }
+
+    let _reset = Reset;
+    WEIGHT.set(Some(weight));
+    backward()
+}
+
+/// Whether backward passes of the group have met without their weights, since this was last asked.
+pub fn take_unweighted() -> bool {
+    IS_UNWEIGHTED.take()
+}
+
+/// Passes `gradient` through `collective`, as part of the call that `signature` names.
+pub fn exchange<const D: usize>(
+    comm: &Communicator,
+    signature: Signature,
+    gradient: Tensor<D>,
+    collective: impl FnOnce(&Communicator, Tensor<D>) -> Result<Tensor<D>>,
+) -> Result<Tensor<D>> {
+    let all = comm.share(signature, &(GROUP.get(), WEIGHT.get()))?;
+    // The ranks of a tensor-parallel layer are each in another group, and share one batch.
+    let mut groups = HashSet::new();
+    if all.iter().filter_map(|&(group, _)| group).all(|group| groups.insert(group)) {
+        return collective(comm, gradient);
+    }
+    let Some(weights) = all.iter().map(|&(_, weight)| weight).collect::<Option<Vec<_>>>() else {
+        IS_UNWEIGHTED.set(true);
+        return collective(comm, gradient);
+    };
+    let share = weights[comm.rank()] / weights.iter().copied().fold(0.0, f64::max);
+    let dtype = gradient.dtype();
+    let joined = collective(comm, cast(scale(gradient, share), dtype))?;
+    Ok(cast(scale(joined, share.recip()), dtype))
+}
