@@ -67,6 +67,20 @@ pub(crate) struct Resting {
     pub reply: *mut u8,
 }
 
+/// A payload that has arrived.
+pub(crate) struct Incoming {
+    pub payload: *const u8,
+    /// Whether it lies in the memory of another process, which may take that back at any moment.
+    /// What is read from there counts only once [`Link::confirm`] has succeeded.
+    pub is_revocable: bool,
+}
+
+impl Incoming {
+    pub fn stable(payload: *const u8) -> Self {
+        Self { payload, is_revocable: false }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) enum Trouble {
     /// The peer is in another call.
@@ -80,7 +94,8 @@ pub(crate) type LinkResult<T> = Result<T, Trouble>;
 /// One rank's end of its connections to some peers.
 ///
 /// A step first waits until all its messages have [`arrived`](Self::arrived) and all its peers
-/// have room. It then peeks, reserves, computes, commits and releases without waiting again.
+/// have room. It then peeks, reserves, computes, confirms, commits and releases without waiting
+/// again.
 pub(crate) trait Link: Send {
     /// Prepares for traffic with `peer`, before any step needs it.
     fn open(&mut self, _peer: Rank) -> LinkResult<()> {
@@ -109,18 +124,25 @@ pub(crate) trait Link: Send {
     }
 
     /// The payload that has arrived, readable until it is released.
-    fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<*const u8>;
+    fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<Incoming>;
 
-    /// Where the step must write the payload, if this link needs one more copy of it.
+    /// Where the step must write the payload, if this link needs one more copy of it. The step may
+    /// read it back from there only if the role is plain: a peer writes over the other places.
     fn reserve(&mut self, _peer: Rank, _message: &Outgoing) -> LinkResult<Option<*mut u8>> {
         Ok(None)
+    }
+
+    /// Fails if `peer` may have taken back a revocable payload while the step was using it.
+    fn confirm(&mut self, _peer: Rank) -> LinkResult<()> {
+        Ok(())
     }
 
     /// Sends the reserved message.
     ///
     /// # Safety
     ///
-    /// `payload` is readable for the envelope's length, and `message.resting` keeps its promise.
+    /// `payload` is readable for the envelope's length, unless [`reserve`](Self::reserve) gave a
+    /// place for it. `message.resting` keeps its promise.
     unsafe fn commit(
         &mut self,
         peer: Rank,
@@ -147,6 +169,7 @@ pub(crate) trait Link: Send {
     /// Ends all traffic after a failure, and gives up whatever was peeked at.
     fn withdraw(&mut self);
 
-    /// Waits until no peer touches resting memory. All of the thread's links must have withdrawn.
+    /// After this no peer changes resting memory, or relies on what it holds. All of the thread's
+    /// links must have withdrawn.
     fn reclaim(&mut self) {}
 }

@@ -20,7 +20,6 @@ impl Communicator {
     /// Allocates `length` zeros in shared memory. This is not a collective call, and ranks may mix
     /// shared and ordinary buffers in one.
     pub fn shared_slice<T: Element>(&self, length: usize) -> Result<SharedSlice<T>> {
-        // A process that was stopped in a failed call may yet write to what has been freed since.
         self.0.failure.get().cloned().map_or(Ok(()), Err)?;
         let allocation =
             Allocation::new(self.0.group.host.as_ref(), length.saturating_mul(size_of::<T>()))
@@ -36,7 +35,7 @@ impl<T: Element> Deref for SharedSlice<T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: the allocation is aligned and long enough, and zeros are valid elements. Peers
-        // write to it only during a call that has borrowed it mutably.
+        // write to it only during a call that has borrowed it mutably: one that fails cuts them off.
         unsafe { std::slice::from_raw_parts(self.allocation.start().cast(), self.length) }
     }
 }

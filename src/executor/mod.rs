@@ -6,6 +6,8 @@ mod layout;
 mod links;
 mod program;
 mod run;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 mod wait;
 
 use std::collections::HashMap;

@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::links::{Failure, Links};
 use super::program::{Instruction, Program};
 use crate::kernels::{Kernel, SMALLEST_STAGED, Stager, Tile};
-use crate::link::{Envelope, Outgoing, Resting, Role};
+use crate::link::{Envelope, Incoming, Outgoing, Resting, Role};
 use crate::rank::Rank;
 use crate::strategies::Operand::{self, Input, Output};
 use crate::strategies::Step;
@@ -63,6 +63,14 @@ impl Extent {
         let start = if buffer == Input { self.input } else { self.output };
         start + skip..start + self.bytes
     }
+}
+
+/// What the links have made of a tile's destinations.
+struct Reserved {
+    /// Whether some link gave no place, and takes the payload at its commit.
+    needs_payload: bool,
+    /// A destination that nobody else writes to.
+    stable: Option<*mut u8>,
 }
 
 /// Each peer among `operands`, with the role of its message.
@@ -199,41 +207,103 @@ impl<'a> Run<'a> {
         let skew = self.buffers.skew(buffer, extent.of(buffer, 0).start);
         let message = |role| Outgoing { envelope: &envelope, role, resting, skew };
 
-        self.workspace.sources.clear();
-        for &source in &step.sources {
-            let payload = match peers(&[source]).next() {
-                Some((peer, role)) => {
-                    self.links.to(peer).peek(peer, role).map_err(|trouble| (peer, trouble))?
-                }
-                None => self.slot(source).map_or(std::ptr::null(), <*mut u8>::cast_const),
-            };
-            self.workspace.sources.push(payload);
-        }
-        self.workspace.destinations.clear();
-        for (peer, role) in peers(&step.destinations) {
-            let place = self.links.to(peer).reserve(peer, &message(role));
-            self.workspace.destinations.extend(place.map_err(|trouble| (peer, trouble))?);
-        }
-
-        if self.program.scratch > 0 {
-            for &destination in &step.destinations {
-                let slot = self.slot(destination);
-                self.workspace.destinations.extend(slot);
+        let is_revocable = self.gather_sources(step)?;
+        let Reserved { needs_payload, stable } = self.gather_destinations(step, message)?;
+        let staged = if instruction.only_forwards { self.workspace.destinations.len() } else { 0 };
+        let result = match needs_payload {
+            true => self.payload(step, extent, is_revocable, stable),
+            false => std::ptr::dangling(),
+        };
+        self.compute(step, extent, staged);
+        if is_revocable {
+            for (peer, _) in peers(&step.sources) {
+                self.links.to(peer).confirm(peer).map_err(|trouble| (peer, trouble))?;
             }
         }
 
-        let result = self.compute(instruction, extent);
-
         for (peer, role) in peers(&step.destinations) {
-            // SAFETY: `compute` left the whole tile at `result`. The program says that nothing
-            // writes to resting memory this round, later rounds use other bytes, and the run
-            // settles or closes its links before the caller gets its buffers back.
+            // SAFETY: the whole tile is at `result` if any link needs it. The program says that
+            // nothing writes to resting memory this round, later rounds use other bytes, and the
+            // run settles or closes its links before the caller gets its buffers back.
             let sent = unsafe { self.links.to(peer).commit(peer, &message(role), result) };
             sent.map_err(|trouble| (peer, trouble))?;
             self.bytes_sent += extent.bytes as u64;
         }
         peers(&step.sources).for_each(|(peer, role)| self.links.to(peer).release(peer, role));
         Ok(())
+    }
+
+    /// Lists the sources but for the caller's buffers. Returns whether any is revocable.
+    #[inline(always)]
+    fn gather_sources(&mut self, step: &Step) -> Result<bool, Failure> {
+        let mut is_revocable = false;
+        self.workspace.sources.clear();
+        for &source in &step.sources {
+            let incoming = match peers(&[source]).next() {
+                Some((peer, role)) => {
+                    self.links.to(peer).peek(peer, role).map_err(|trouble| (peer, trouble))?
+                }
+                None => Incoming::stable(self.slot(source).unwrap_or(std::ptr::null_mut())),
+            };
+            is_revocable |= incoming.is_revocable;
+            self.workspace.sources.push(incoming.payload);
+        }
+        Ok(is_revocable)
+    }
+
+    /// Lists the destinations but for the caller's output.
+    #[inline(always)]
+    fn gather_destinations<'m>(
+        &mut self,
+        step: &Step,
+        message: impl Fn(Role) -> Outgoing<'m>,
+    ) -> Result<Reserved, Failure> {
+        let mut reserved = Reserved { needs_payload: false, stable: None };
+        self.workspace.destinations.clear();
+        for (peer, role) in peers(&step.destinations) {
+            let place = self.links.to(peer).reserve(peer, &message(role));
+            let place = place.map_err(|trouble| (peer, trouble))?;
+            self.workspace.destinations.extend(place);
+            reserved.needs_payload |= place.is_none();
+            reserved.stable = reserved.stable.or(place.filter(|_| role == Role::Plain));
+        }
+        if self.program.scratch > 0 {
+            for &destination in &step.destinations {
+                let slot = self.slot(destination);
+                self.workspace.destinations.extend(slot);
+                reserved.stable = reserved.stable.or(slot);
+            }
+        }
+        Ok(reserved)
+    }
+
+    /// A place that will hold the whole result, and that no peer can change while links send from
+    /// it. If the step has none, it gains the spare as a destination.
+    #[inline(always)]
+    fn payload(
+        &mut self,
+        step: &Step,
+        extent: &Extent,
+        is_revocable: bool,
+        stable: Option<*mut u8>,
+    ) -> *const u8 {
+        let unchanged = match step.sources[..] {
+            [] => Some(std::ptr::dangling()),
+            [buffer @ (Input | Output)] => self.whole(buffer, extent).map(<*mut u8>::cast_const),
+            [_] if !is_revocable => Some(self.workspace.sources[0]),
+            _ => None,
+        };
+        if let Some(source) = unchanged {
+            return source;
+        }
+        let output = step.destinations.contains(&Output).then(|| self.whole(Output, extent));
+        output.flatten().or(stable).unwrap_or_else(|| {
+            let Workspace { destinations, spare, .. } = self.workspace;
+            spare.resize(spare.len().max(self.layout.tile), 0);
+            let start = spare.as_mut_ptr();
+            destinations.push(start);
+            start
+        })
     }
 
     /// The tile's place in the scratch space, if `operand` is there.
@@ -249,29 +319,11 @@ impl<'a> Run<'a> {
     }
 
     /// Adds the caller's buffers to the operands that the links have lent, and runs the kernel.
-    /// Returns a place that holds the whole result, if a peer needs it.
+    /// The first `staged` destinations are fresh tiles that only get a copy.
     #[inline]
-    fn compute(&mut self, instruction: &Instruction, extent: &Extent) -> *const u8 {
-        let step = &instruction.step;
+    fn compute(&mut self, step: &Step, extent: &Extent, staged: usize) {
         let writes_output = step.destinations.contains(&Output);
-        let unchanged = match step.sources[..] {
-            [] => Some(std::ptr::dangling()),
-            [buffer @ (Input | Output)] => self.whole(buffer, extent).map(<*mut u8>::cast_const),
-            [_] => Some(self.workspace.sources[0]),
-            _ => None,
-        };
-        let output = writes_output.then(|| self.whole(Output, extent)).flatten();
-        let Workspace { sources, destinations, spare, stager, .. } = self.workspace;
-        let staged = if instruction.only_forwards { destinations.len() } else { 0 };
-        let written = output.or(destinations.first().copied());
-        let unsent = peers(&step.destinations).next().is_none().then(std::ptr::dangling);
-        let result =
-            unchanged.or(written.map(<*mut u8>::cast_const)).or(unsent).unwrap_or_else(|| {
-                spare.resize(spare.len().max(self.layout.tile), 0);
-                destinations.push(spare.as_mut_ptr());
-                destinations[0]
-            });
-
+        let Workspace { sources, destinations, stager, .. } = self.workspace;
         let divisor = if step.completes { self.layout.group_size } else { 1 };
         let lent = destinations.len();
         let mut done = 0;
@@ -280,7 +332,7 @@ impl<'a> Run<'a> {
             let mut bytes = extent.bytes - done;
             let mut locate = |buffer| {
                 let (start, length) = self.buffers.locate(buffer, extent.of(buffer, done));
-                bytes = length;
+                bytes = bytes.min(length);
                 start
             };
             for (pointer, &source) in sources.iter_mut().zip(&step.sources) {
@@ -303,7 +355,6 @@ impl<'a> Run<'a> {
             destinations.iter_mut().for_each(|pointer| *pointer = pointer.wrapping_add(bytes));
             done += bytes;
         }
-        result
     }
 }
 

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::switchboard::{Purpose, Switchboard};
 use super::wire::Wire;
-use crate::link::{DEPTH, Envelope, Link, LinkResult, Outgoing, Queue, Role, Trouble};
+use crate::link::{DEPTH, Envelope, Incoming, Link, LinkResult, Outgoing, Queue, Role, Trouble};
 use crate::rank::Rank;
 use crate::strategies::Topology;
 
@@ -163,8 +163,8 @@ impl Link for TcpLink {
         Ok((!open.is_awaited).then_some(open.head))
     }
 
-    fn peek(&mut self, peer: Rank, _: Role) -> LinkResult<*const u8> {
-        Ok(self.connected(peer).payload)
+    fn peek(&mut self, peer: Rank, _: Role) -> LinkResult<Incoming> {
+        Ok(Incoming::stable(self.connected(peer).payload))
     }
 
     unsafe fn commit(

@@ -11,6 +11,7 @@ use super::system;
 /// Ringing has no fence, which would cost every message a cache miss. So a ring can be missed at
 /// the instant that the bell is armed. That only delays: every sleep has a limit, and a sleeper
 /// looks for its message again between arming the bell and sleeping on it.
+#[derive(Default)]
 #[repr(transparent)]
 pub struct Bell(AtomicU32);
 

@@ -3,7 +3,7 @@
 //! The host's memory file has one stripe for the segment, then one for each seat. A process
 //! allocates in the stripe of its first seat, and maps as much of the others' as it has needed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,6 +16,7 @@ use super::{MemoryFile, Segment};
 const STRIPE: u64 = 1 << 40;
 /// A multiple of every page size in use.
 const GRANULE: usize = 64 << 10;
+const SMALLEST_PAGE: usize = 4 << 10;
 
 pub(crate) struct Heap {
     file: MemoryFile,
@@ -26,10 +27,17 @@ pub(crate) struct Heap {
 
 #[derive(Default)]
 struct Table {
-    /// The file offset and length of the allocation at each address.
-    by_address: BTreeMap<usize, (u64, usize)>,
-    /// The length of the allocation at each file offset.
+    by_address: BTreeMap<usize, Block>,
+    /// The length of the range that is taken at each file offset.
     by_offset: BTreeMap<u64, usize>,
+}
+
+/// Where an allocation lies in the file.
+struct Block {
+    offset: u64,
+    bytes: usize,
+    /// The granules that are mapped privately, since another process may still write to the file.
+    detached: BTreeSet<usize>,
 }
 
 impl Heap {
@@ -49,9 +57,47 @@ impl Heap {
             return None;
         }
         let table = self.table.read();
-        let (address, &(offset, length)) = table.by_address.range(..=start.addr()).next_back()?;
+        let (address, block) = table.by_address.range(..=start.addr()).next_back()?;
         let within = start.addr() - address;
-        (within + bytes <= length).then_some(offset + within as u64)
+        (within + bytes <= block.bytes).then_some(block.offset + within as u64)
+    }
+
+    /// Puts `lent` out of other processes' reach, at the same address and with the same values.
+    /// Other threads may go on using the rest of its pages.
+    ///
+    /// # Safety
+    ///
+    /// `lent` lies within one allocation, and no other thread of this process is using it.
+    pub(super) unsafe fn detach(&self, lent: *mut [u8]) {
+        if lent.is_empty() {
+            return;
+        }
+        let mut table = self.table.write();
+        let before = table.by_address.range_mut(..=lent.addr()).next_back();
+        let (address, block) = before.expect("the memory lies in an allocation");
+        let start = lent.addr() - address;
+        let (base, end) = (lent.cast::<u8>().wrapping_sub(start), start + lent.len());
+
+        for granule in start / GRANULE..end.div_ceil(GRANULE) {
+            // A second mapping would discard the pages that have been copied.
+            if block.detached.insert(granule) {
+                let at = granule * GRANULE;
+                let offset = block.offset + at as u64;
+                // SAFETY: the granule is part of the allocation, and maps the file at that offset.
+                let mapped = unsafe { self.file.map_privately(base.add(at), offset, GRANULE) };
+                if let Err(error) = mapped {
+                    // The buffer may be unmapped now, so it must not go back to its owner.
+                    eprintln!("burn-ccl: cannot take back memory lent to a process: {error}");
+                    std::process::abort();
+                }
+            }
+        }
+        // A private page follows the file until it is first written.
+        for page in start / SMALLEST_PAGE..end.div_ceil(SMALLEST_PAGE) {
+            let byte = base.wrapping_add(start.max(page * SMALLEST_PAGE));
+            // SAFETY: the byte is one of `lent`.
+            unsafe { byte.write_volatile(byte.read_volatile()) };
+        }
     }
 
     fn allocate(&self, bytes: usize) -> io::Result<MmapRaw> {
@@ -70,7 +116,8 @@ impl Heap {
         drop(MmapMut::map_anon(bytes)?);
         let map = self.file.map(offset, bytes)?;
         self.file.commit(offset, bytes)?;
-        table.by_address.insert(map.as_ptr().addr(), (offset, bytes));
+        let block = Block { offset, bytes, detached: BTreeSet::new() };
+        table.by_address.insert(map.as_ptr().addr(), block);
         table.by_offset.insert(offset, bytes);
         self.is_used.store(true, Ordering::Relaxed);
         Ok(map)
@@ -78,22 +125,22 @@ impl Heap {
 
     fn free(&self, map: &MmapRaw) {
         let mut table = self.table.write();
-        // A range that could not be zeroed stays taken.
-        if let Some((offset, bytes)) = table.by_address.remove(&map.as_ptr().addr())
-            && self.file.discard(offset, bytes).is_ok()
-        {
-            table.by_offset.remove(&offset);
+        let Some(block) = table.by_address.remove(&map.as_ptr().addr()) else { return };
+        let is_zeroed = self.file.discard(block.offset, block.bytes).is_ok();
+        // A range that may not stay zero stays taken.
+        if is_zeroed && block.detached.is_empty() {
+            table.by_offset.remove(&block.offset);
         }
     }
 }
 
 /// One link's view of one peer's stripe.
 #[derive(Default)]
-pub(super) struct Window(Option<(u64, MmapRaw)>);
+pub(crate) struct Window(Option<(u64, MmapRaw)>);
 
 impl Window {
     /// The addresses of `bytes` at two file offsets that a peer named. Earlier ones become invalid.
-    pub fn reach(
+    pub(super) fn reach(
         &mut self,
         heap: &Heap,
         seats: usize,

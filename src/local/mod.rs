@@ -1,14 +1,22 @@
 //! Within a host: one link, over private memory for threads or a shared mapping for processes.
 
 mod bell;
+mod carrier;
 mod heap;
 mod link;
+mod memory;
+#[cfg(test)]
+mod model;
+mod peer;
 mod pool;
 mod protocol;
+mod ring;
 mod segment;
 #[cfg_attr(target_os = "linux", path = "system/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "system/other.rs")]
 mod system;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 
 pub(crate) use heap::Allocation;
 pub(crate) use link::LocalLink;

@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 pub trait Word {
     fn get(&self, order: Ordering) -> u32;
     fn set(&self, value: u32, order: Ordering);
-    fn fence();
+    fn fence(order: Ordering);
+    fn yield_now();
 }
 
 macro_rules! word {
-    ($atomic:ident) => {
-        impl Word for $atomic::sync::atomic::AtomicU32 {
+    ($library:ident) => {
+        impl Word for $library::sync::atomic::AtomicU32 {
             #[inline(always)]
             fn get(&self, order: Ordering) -> u32 {
                 self.load(order)
@@ -22,8 +23,12 @@ macro_rules! word {
             }
 
             #[inline(always)]
-            fn fence() {
-                $atomic::sync::atomic::fence(SeqCst);
+            fn fence(order: Ordering) {
+                $library::sync::atomic::fence(order);
+            }
+
+            fn yield_now() {
+                $library::thread::yield_now();
             }
         }
     };
@@ -67,22 +72,39 @@ impl<W: Word> Closed<W> {
     /// The memory is its owner's again once [`Borrowing::is_active`] has then been seen false.
     pub fn raise(&self) {
         self.0.set(1, Release);
-        W::fence();
+        W::fence(SeqCst);
     }
 
     pub fn is_raised(&self) -> bool {
         self.0.get(Acquire) != 0
     }
+
+    /// If not, the reads before this saw nothing that the owner did after raising it.
+    #[inline]
+    pub fn is_raised_after_reads(&self) -> bool {
+        W::fence(Acquire);
+        self.is_raised()
+    }
+
+    /// If not, the owner also sees the writes before this whenever it raises it.
+    #[inline]
+    pub fn is_raised_after_writes(&self) -> bool {
+        W::fence(SeqCst);
+        self.is_raised()
+    }
 }
 
 impl<W: Word> Borrowing<W> {
-    /// Whether the memory may be touched. Either this sees that the lender has closed, or the
-    /// lender sees this. [`end`](Self::end) must follow in both cases.
+    /// Whether the memory may be touched, until [`end`](Self::end). Either this sees that the
+    /// lender has closed, or the lender sees this.
     #[inline]
     pub fn begin(&self, lender: &Closed<W>) -> bool {
         self.0.set(1, Relaxed);
-        W::fence();
-        !lender.is_raised()
+        let is_refused = lender.is_raised_after_writes();
+        if is_refused {
+            self.end();
+        }
+        !is_refused
     }
 
     #[inline]
@@ -93,82 +115,10 @@ impl<W: Word> Borrowing<W> {
     pub fn is_active(&self) -> bool {
         self.0.get(Acquire) != 0
     }
-}
 
-/// loom runs every interleaving, and fails one in which two accesses to a cell race.
-#[cfg(test)]
-mod tests {
-    use loom::cell::UnsafeCell;
-    use loom::sync::Arc;
-    use loom::sync::atomic::AtomicU32;
-    use loom::thread;
-
-    use super::*;
-
-    #[derive(Default)]
-    struct Memory(UnsafeCell<u32>);
-
-    // SAFETY: loom checks every access.
-    unsafe impl Sync for Memory {}
-
-    impl Memory {
-        fn replace(&self, value: u32) -> u32 {
-            // SAFETY: loom checks every access.
-            self.0.with_mut(|memory| unsafe { memory.replace(value) })
+    pub fn await_end(&self) {
+        while self.is_active() {
+            W::yield_now();
         }
-    }
-
-    fn wait(until: impl Fn() -> bool) {
-        while !until() {
-            thread::yield_now();
-        }
-    }
-
-    #[test]
-    fn a_ring_hands_over_each_cell_and_gets_it_back() {
-        const CELLS: u32 = 2;
-        loom::model(|| {
-            let ring =
-                Arc::<([(Turn<AtomicU32>, Memory); CELLS as usize], Turn<AtomicU32>)>::default();
-            let theirs = ring.clone();
-            let sender = thread::spawn(move || {
-                for number in 0..=CELLS {
-                    let (stamp, body) = &theirs.0[(number % CELLS) as usize];
-                    wait(|| number - theirs.1.seen() < CELLS);
-                    // The receiver has written its reply over the last loan.
-                    assert_eq!(body.replace(10 + number), if number < CELLS { 0 } else { 20 });
-                    stamp.pass(number + 1);
-                }
-            });
-            for number in 0..=CELLS {
-                let (stamp, body) = &ring.0[(number % CELLS) as usize];
-                wait(|| stamp.seen() == number + 1);
-                assert_eq!(body.replace(20 + number), 10 + number);
-                ring.1.pass(number + 1);
-            }
-            sender.join().unwrap();
-        });
-    }
-
-    #[test]
-    fn a_revoked_loan_is_never_touched_again() {
-        loom::model(|| {
-            let loan = Arc::<(Closed<AtomicU32>, Borrowing<AtomicU32>, Memory)>::default();
-            let theirs = loan.clone();
-            let borrower = thread::spawn(move || {
-                let (closed, borrowing, memory) = &*theirs;
-                for _ in 0..2 {
-                    if borrowing.begin(closed) {
-                        assert_ne!(memory.replace(1), 9, "the memory has been freed");
-                    }
-                    borrowing.end();
-                }
-            });
-            let (closed, borrowing, memory) = &*loan;
-            closed.raise();
-            wait(|| !borrowing.is_active());
-            memory.replace(9);
-            borrower.join().unwrap();
-        });
     }
 }

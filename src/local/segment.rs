@@ -6,72 +6,33 @@ use std::cell::UnsafeCell;
 use std::io;
 use std::sync::atomic::AtomicU32;
 
-use crossbeam_utils::CachePadded;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::bell::Bell;
-use super::heap::Heap;
-use super::protocol::{Borrowing, Closed, Turn};
+use super::heap::{Heap, Window};
+use super::memory::Memory;
+use super::ring::{Body, Cell, Ring, Station};
 use super::{FileHandle, MemoryFile, system};
-use crate::link::{DEPTH, Envelope, Queue};
+use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
-
-/// The largest payload that travels in its cell.
-pub const INLINE: usize = 204;
 
 /// What a tile has beyond the largest payload, so that this can start anywhere in a cache line.
 const SLACK: usize = 4096;
 
-/// One message. A payload of up to 12 bytes shares a cache line with the stamp.
-#[repr(C, align(256))]
-pub struct Cell {
-    /// The message's number plus one, stored last.
-    pub stamp: Turn<AtomicU32>,
-    pub body: UnsafeCell<Body>,
-}
-
-#[repr(C)]
-pub struct Body {
-    pub head: Head,
-    /// The payload, or two numbers that say where it is.
-    pub tail: [u8; INLINE],
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Head {
-    pub carrier: u16,
-    /// The low half of how many messages the sender has released in the other direction, which
-    /// spares the receiver a look at [`Ring::released`].
-    pub released: u16,
-    pub envelope: Envelope,
-}
-
-const _: () = assert!(size_of::<Cell>() == 256);
-
-/// The messages from one rank to another.
-#[repr(C)]
-pub struct Ring {
-    pub cells: [Cell; DEPTH],
-    /// How many messages the receiver is done with.
-    pub released: CachePadded<Turn<AtomicU32>>,
-    pub borrowing: CachePadded<Borrowing<AtomicU32>>,
-}
-
-/// What others need to know of a rank.
-#[repr(C, align(256))]
-pub struct Station {
-    pub bell: Bell,
-    pub closed: Closed<AtomicU32>,
-}
+const _: () = assert!(size_of::<Cell<Segment>>() == 256);
 
 pub(crate) struct Segment {
     map: MmapRaw,
     /// In rising order. A rank's position here is its seat.
     ranks: Vec<Rank>,
     layout: Layout,
-    /// Set if other processes map this too, with the process id of each seat.
-    shared: Option<(Heap, Vec<u32>)>,
+    /// Set if other processes map this too.
+    shared: Option<Shared>,
+}
+
+struct Shared {
+    heap: Heap,
+    /// Of each seat.
+    pids: Vec<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -83,11 +44,11 @@ struct Layout {
 
 impl Layout {
     fn rings(self) -> usize {
-        self.seats * size_of::<Station>()
+        self.seats * size_of::<Station<Segment>>()
     }
 
     fn tiles(self) -> usize {
-        (self.rings() + self.pairs() * size_of::<Ring>()).next_multiple_of(4096)
+        (self.rings() + self.pairs() * size_of::<Ring<Segment>>()).next_multiple_of(4096)
     }
 
     fn bytes(self) -> usize {
@@ -130,7 +91,7 @@ impl Segment {
         let file = MemoryFile::open(file, Heap::file_bytes(layout.seats))?;
         let map = file.map(0, layout.bytes())?;
         let heap = Heap::new(file, ranks.binary_search(&own).expect("the rank is on its host"));
-        Ok(Self { map, ranks, layout, shared: Some((heap, pids)) })
+        Ok(Self { map, ranks, layout, shared: Some(Shared { heap, pids }) })
     }
 
     pub fn ranks(&self) -> &[Rank] {
@@ -138,7 +99,7 @@ impl Segment {
     }
 
     pub fn heap(&self) -> Option<&Heap> {
-        self.shared.as_ref().map(|(heap, _)| heap)
+        self.shared.as_ref().map(|shared| &shared.heap)
     }
 
     /// Tells the others that `rank` will send nothing more, and that its memory is out of bounds.
@@ -146,30 +107,33 @@ impl Segment {
         let seat = self.ranks.binary_search(&rank).expect("the rank has a seat");
         self.station(seat).closed.raise();
     }
+}
 
-    pub(super) fn has_exited(&self, seat: usize) -> bool {
-        self.shared.as_ref().is_some_and(|(_, pids)| system::has_exited(pids[seat]))
+impl Memory for Segment {
+    type Word = AtomicU32;
+    type Body = UnsafeCell<Body>;
+    type Window = Window;
+
+    fn ranks(&self) -> &[Rank] {
+        &self.ranks
     }
 
-    pub(super) fn station(&self, seat: usize) -> &Station {
+    #[inline]
+    fn station(&self, seat: usize) -> &Station<Self> {
         assert!(seat < self.layout.seats);
         // SAFETY: within the map and aligned; a station is atomics, for which any bytes are valid.
-        unsafe { &*self.map.as_ptr().cast::<Station>().add(seat) }
+        unsafe { &*self.map.as_ptr().cast::<Station<Self>>().add(seat) }
     }
 
-    pub(super) fn ring(&self, queue: Queue, from: usize, to: usize) -> &Ring {
+    #[inline]
+    fn ring(&self, queue: Queue, from: usize, to: usize) -> &Ring<Self> {
         let index = self.layout.pair(queue, from, to);
         // SAFETY: within the map and aligned; a ring is atomics and plain bytes in `UnsafeCell`s.
-        unsafe { &*self.map.as_ptr().add(self.layout.rings()).cast::<Ring>().add(index) }
+        unsafe { &*self.map.as_ptr().add(self.layout.rings()).cast::<Ring<Self>>().add(index) }
     }
 
-    /// How many tiles each seat has for each queue: [`DEPTH`] for every peer.
-    pub(super) fn tiles_per_seat(&self) -> usize {
-        self.layout.seats * DEPTH
-    }
-
-    /// The place `skew` bytes into a tile of `owner`, if there is one with room for `bytes`.
-    pub(super) fn tile(
+    #[inline]
+    fn tile(
         &self,
         queue: Queue,
         owner: usize,
@@ -183,5 +147,46 @@ impl Segment {
                 .as_mut_ptr()
                 .wrapping_add(self.layout.tiles() + index * (self.layout.tile + SLACK) + skew)
         })
+    }
+
+    #[inline]
+    fn is_between_processes(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    fn has_exited(&self, seat: usize) -> bool {
+        self.shared.as_ref().is_some_and(|shared| system::has_exited(shared.pids[seat]))
+    }
+
+    #[inline]
+    fn name(&self, place: *const u8, bytes: usize) -> Option<u64> {
+        match self.heap() {
+            Some(heap) => heap.locate(place, bytes),
+            None => Some(place.expose_provenance() as u64),
+        }
+    }
+
+    #[inline]
+    fn reach(
+        &self,
+        window: &mut Window,
+        names: [u64; 2],
+        bytes: usize,
+    ) -> io::Result<[*mut u8; 2]> {
+        match self.heap() {
+            Some(heap) => window.reach(heap, self.ranks.len(), names, bytes),
+            // Only threads of this process can write to a segment without a heap.
+            None => Ok(names.map(|name| std::ptr::with_exposed_provenance_mut(name as usize))),
+        }
+    }
+
+    unsafe fn detach(&self, seat: usize, lent: *mut [u8]) {
+        let Some(Shared { heap, pids }) = &self.shared else { return };
+        // Whole pages leave the file, and other ranks of this process may have lent parts of them.
+        for fellow in (0..pids.len()).filter(|&other| pids[other] == pids[seat]) {
+            self.station(fellow).closed.raise();
+        }
+        // SAFETY: the caller promises the same.
+        unsafe { heap.detach(lent) }
     }
 }

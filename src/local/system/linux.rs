@@ -72,6 +72,27 @@ impl MemoryFile {
         MmapOptions::new().offset(offset).len(bytes).map_raw(&self.0)
     }
 
+    /// Replaces a shared mapping with a copy-on-write one, in one step for all threads.
+    ///
+    /// # Safety
+    ///
+    /// `start` is on a page's edge, and `bytes` from there map this file at `offset`. After an
+    /// error they may be unmapped.
+    pub unsafe fn map_privately(
+        &self,
+        start: *mut u8,
+        offset: u64,
+        bytes: usize,
+    ) -> io::Result<()> {
+        let offset = offset.try_into().map_err(io::Error::other)?;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED;
+        // SAFETY: the new mapping shows the same bytes as the one that it replaces.
+        let mapped =
+            unsafe { libc::mmap(start.cast(), bytes, access, flags, self.0.as_raw_fd(), offset) };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+
     /// Backs a range with zeroed pages now, so that a lack of memory is an error and not a signal.
     pub fn commit(&self, offset: u64, bytes: usize) -> io::Result<()> {
         let allocate =

@@ -41,6 +41,10 @@ impl MemoryFile {
         match *self {}
     }
 
+    pub unsafe fn map_privately(&self, _: *mut u8, _: u64, _: usize) -> io::Result<()> {
+        match *self {}
+    }
+
     pub fn commit(&self, _: u64, _: usize) -> io::Result<()> {
         match *self {}
     }

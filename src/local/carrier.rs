@@ -1,0 +1,37 @@
+//! Where a message's payload is.
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carrier {
+    Inline,
+    Tile {
+        index: usize,
+        skew: usize,
+    },
+    /// In the sender's own memory: the payload's place, then the reply's. Addresses between
+    /// threads, and offsets into the shared heap between processes.
+    Resting([u64; 2]),
+}
+
+impl Carrier {
+    /// Added to the kind of a loan, which its receiver may write to.
+    pub const LOAN: u8 = 0x80;
+
+    /// The kind for a cell's head, and the words for its tail.
+    #[inline]
+    pub fn encode(self) -> (u8, [u64; 2]) {
+        match self {
+            Self::Inline => (0, [0; 2]),
+            Self::Tile { index, skew } => (1, [index as u64, skew as u64]),
+            Self::Resting(places) => (2, places),
+        }
+    }
+
+    #[inline]
+    pub fn decode(kind: u8, words: [u64; 2]) -> Self {
+        match kind & !Self::LOAN {
+            0 => Self::Inline,
+            1 => Self::Tile { index: words[0] as usize, skew: words[1] as usize },
+            _ => Self::Resting(words),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What the link needs of the memory under it. That is a [`Segment`](super::Segment), or in tests a
+//! model whose every access loom sees.
+
+use std::cell::UnsafeCell;
+use std::io;
+
+use super::protocol::Word;
+use super::ring::{Body, Ring, Station};
+use crate::link::{DEPTH, Queue};
+use crate::rank::Rank;
+
+pub(crate) trait Memory: Send + Sync + Sized {
+    type Word: Word;
+    type Body: BodyCell;
+    /// What a link keeps in order to reach one peer's own memory.
+    type Window: Default + Send;
+
+    /// In rising order. A rank's position here is its seat.
+    fn ranks(&self) -> &[Rank];
+
+    fn station(&self, seat: usize) -> &Station<Self>;
+
+    fn ring(&self, queue: Queue, from: usize, to: usize) -> &Ring<Self>;
+
+    /// How many tiles each seat has for each queue: [`DEPTH`] for every peer.
+    fn tiles_per_seat(&self) -> usize {
+        self.ranks().len() * DEPTH
+    }
+
+    /// The place `skew` bytes into a tile of `owner`, if there is one with room for `bytes`.
+    fn tile(
+        &self,
+        queue: Queue,
+        owner: usize,
+        index: usize,
+        skew: usize,
+        bytes: usize,
+    ) -> Option<*mut u8>;
+
+    fn is_between_processes(&self) -> bool;
+
+    fn has_exited(&self, seat: usize) -> bool;
+
+    /// What peers call this place in the caller's memory, if they can reach it.
+    fn name(&self, place: *const u8, bytes: usize) -> Option<u64>;
+
+    /// The addresses of two places that a peer has named. Earlier ones become invalid.
+    fn reach(
+        &self,
+        window: &mut Self::Window,
+        names: [u64; 2],
+        bytes: usize,
+    ) -> io::Result<[*mut u8; 2]>;
+
+    /// Keeps all later writes of other processes out of memory that `seat` has lent.
+    ///
+    /// # Safety
+    ///
+    /// `lent` has a [`name`](Self::name), and no other thread of this process is using it.
+    unsafe fn detach(&self, seat: usize, lent: *mut [u8]);
+}
+
+/// Holds the body of a cell, which its stamp guards.
+pub trait BodyCell {
+    fn for_reading(&self) -> *const Body;
+    fn for_writing(&self) -> *mut Body;
+}
+
+impl BodyCell for UnsafeCell<Body> {
+    #[inline(always)]
+    fn for_reading(&self) -> *const Body {
+        self.get()
+    }
+
+    #[inline(always)]
+    fn for_writing(&self) -> *mut Body {
+        self.get()
+    }
+}

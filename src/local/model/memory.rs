@@ -1,0 +1,189 @@
+//! Memory for the real link, in which loom sees every access. A payload is one number.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use loom::sync::atomic::AtomicU32;
+
+use crate::link::{DEPTH, Queue};
+use crate::local::memory::{BodyCell, Memory};
+use crate::local::ring::{Body, Cell, Ring, Station};
+use crate::rank::Rank;
+
+const BUFFERS: usize = 4;
+
+/// Plain memory: loom fails an interleaving in which two accesses to it race.
+pub struct Tracked<T> {
+    value: UnsafeCell<T>,
+    accesses: loom::cell::UnsafeCell<()>,
+}
+
+impl<T> Tracked<T> {
+    fn new(value: T) -> Self {
+        Self { value: value.into(), accesses: loom::cell::UnsafeCell::new(()) }
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.value.get().cast()
+    }
+
+    fn holds(&self, place: *const u8) -> bool {
+        place.addr().wrapping_sub(self.start().addr()) < size_of::<T>()
+    }
+}
+
+impl BodyCell for Tracked<Body> {
+    fn for_reading(&self) -> *const Body {
+        self.accesses.with(|_| self.value.get())
+    }
+
+    fn for_writing(&self) -> *mut Body {
+        self.accesses.with_mut(|_| self.value.get())
+    }
+}
+
+/// A caller's memory.
+struct Buffer {
+    private: Tracked<u32>,
+    /// What other processes reach. They may race with the owner, so this is an atomic.
+    in_file: AtomicU32,
+    /// Whether the owner's address leads to the file.
+    is_shared: AtomicBool,
+}
+
+impl Buffer {
+    fn place_in_file(&self) -> *mut u8 {
+        std::ptr::from_ref(&self.in_file).cast_mut().cast()
+    }
+}
+
+pub struct Model {
+    ranks: Vec<Rank>,
+    is_between_processes: bool,
+    stations: Vec<Station<Self>>,
+    rings: Vec<Ring<Self>>,
+    tiles: Vec<Tracked<u32>>,
+    buffers: Vec<Buffer>,
+}
+
+// SAFETY: loom runs one thread at a time, and checks every access.
+unsafe impl Sync for Model {}
+
+impl Model {
+    pub fn new(seats: usize, is_between_processes: bool) -> Self {
+        let cell = |_| {
+            // SAFETY: a body is plain numbers.
+            let body = Tracked::new(unsafe { std::mem::zeroed() });
+            Cell { stamp: Default::default(), body }
+        };
+        let ring = |_| Ring {
+            cells: std::array::from_fn(cell),
+            released: Default::default(),
+            borrowing: Default::default(),
+        };
+        let station = |_| Station { bell: Default::default(), closed: Default::default() };
+        let buffer = |_| Buffer {
+            private: Tracked::new(0),
+            in_file: AtomicU32::new(0),
+            is_shared: is_between_processes.into(),
+        };
+        Self {
+            ranks: Rank::all(seats).collect(),
+            is_between_processes,
+            stations: (0..seats).map(station).collect(),
+            rings: (0..seats * seats).map(ring).collect(),
+            tiles: (0..seats * seats * DEPTH).map(|_| Tracked::new(0)).collect(),
+            buffers: (0..BUFFERS).map(buffer).collect(),
+        }
+    }
+
+    /// The owner's address of a buffer.
+    pub fn buffer(&self, index: usize) -> *mut u8 {
+        self.buffers[index].private.start()
+    }
+
+    pub fn read(&self, place: *const u8) -> u32 {
+        match self.in_file(place) {
+            Some(atomic) => atomic.load(Relaxed),
+            // SAFETY: `accesses` has found the place within the model.
+            None => self.accesses(place).with(|_| unsafe { place.cast::<u32>().read_unaligned() }),
+        }
+    }
+
+    pub fn write(&self, place: *mut u8, value: u32) {
+        match self.in_file(place) {
+            Some(atomic) => atomic.store(value, Relaxed),
+            // SAFETY: `accesses` has found the place within the model.
+            None => self.accesses(place).with_mut(|_| unsafe { place.cast::<u32>().write(value) }),
+        }
+    }
+
+    fn in_file(&self, place: *const u8) -> Option<&AtomicU32> {
+        let leads_to_file = |buffer: &&Buffer| {
+            place == buffer.place_in_file()
+                || buffer.private.holds(place) && buffer.is_shared.load(Relaxed)
+        };
+        self.buffers.iter().find(leads_to_file).map(|buffer| &buffer.in_file)
+    }
+
+    fn accesses(&self, place: *const u8) -> &loom::cell::UnsafeCell<()> {
+        let mut numbers = self.tiles.iter().chain(self.buffers.iter().map(|it| &it.private));
+        if let Some(number) = numbers.find(|number| number.holds(place)) {
+            return &number.accesses;
+        }
+        let mut bodies = self.rings.iter().flat_map(|ring| &ring.cells).map(|cell| &cell.body);
+        &bodies.find(|body| body.holds(place)).expect("the place is in the model").accesses
+    }
+}
+
+impl Memory for Model {
+    type Word = AtomicU32;
+    type Body = Tracked<Body>;
+    type Window = ();
+
+    fn ranks(&self) -> &[Rank] {
+        &self.ranks
+    }
+
+    fn station(&self, seat: usize) -> &Station<Self> {
+        &self.stations[seat]
+    }
+
+    fn ring(&self, _: Queue, from: usize, to: usize) -> &Ring<Self> {
+        &self.rings[from * self.ranks.len() + to]
+    }
+
+    fn tile(&self, _: Queue, owner: usize, index: usize, _: usize, _: usize) -> Option<*mut u8> {
+        Some(self.tiles[owner * self.tiles_per_seat() + index].start())
+    }
+
+    fn is_between_processes(&self) -> bool {
+        self.is_between_processes
+    }
+
+    fn has_exited(&self, _: usize) -> bool {
+        false
+    }
+
+    fn name(&self, place: *const u8, _: usize) -> Option<u64> {
+        self.buffers.iter().position(|buffer| buffer.private.holds(place)).map(|index| index as u64)
+    }
+
+    fn reach(&self, (): &mut (), names: [u64; 2], _: usize) -> io::Result<[*mut u8; 2]> {
+        let buffers = names.map(|name| &self.buffers[name as usize]);
+        Ok(match self.is_between_processes {
+            true => buffers.map(Buffer::place_in_file),
+            false => buffers.map(|buffer| buffer.private.start()),
+        })
+    }
+
+    unsafe fn detach(&self, _: usize, lent: *mut [u8]) {
+        let place = lent.cast();
+        let value = self.read(place);
+        let index = self.name(place, lent.len()).expect("it has been lent");
+        self.buffers[index as usize].is_shared.store(false, Relaxed);
+        self.write(place, value);
+    }
+}

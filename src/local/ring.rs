@@ -1,0 +1,74 @@
+//! What the two ends of a link both see. All zeros are the state at the start.
+
+use crossbeam_utils::CachePadded;
+
+use super::bell::Bell;
+use super::memory::Memory;
+use super::protocol::{Borrowing, Closed, Turn};
+use crate::link::{DEPTH, Envelope};
+
+/// The largest payload that travels in its cell.
+pub const INLINE: usize = 204;
+
+/// The messages from one rank to another.
+#[repr(C)]
+pub struct Ring<M: Memory> {
+    pub cells: [Cell<M>; DEPTH],
+    /// How many messages the receiver is done with.
+    pub released: CachePadded<Turn<M::Word>>,
+    pub borrowing: CachePadded<Borrowing<M::Word>>,
+}
+
+/// One message. A payload of up to 12 bytes shares a cache line with the stamp.
+#[repr(C, align(256))]
+pub struct Cell<M: Memory> {
+    /// The message's number plus one, stored last.
+    pub stamp: Turn<M::Word>,
+    pub body: M::Body,
+}
+
+#[repr(C)]
+pub struct Body {
+    pub head: Head,
+    /// The payload, or two numbers that say where it is.
+    pub tail: [u8; INLINE],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Head {
+    /// The kind in the low byte, and the count of releases above it.
+    packed: u32,
+    pub envelope: Envelope,
+}
+
+impl Head {
+    /// The count of releases wraps around here. A message is read in the round in which it is sent,
+    /// and no plan has this many in a round, so an old count never passes for a new one.
+    pub const COUNTS: u32 = 1 << 24;
+
+    #[inline]
+    pub fn new(kind: u8, released: u32, envelope: Envelope) -> Self {
+        Self { packed: released << 8 | u32::from(kind), envelope }
+    }
+
+    /// Of the message's [`Carrier`](super::carrier::Carrier).
+    #[inline]
+    pub fn kind(&self) -> u8 {
+        self.packed as u8
+    }
+
+    /// How many messages the sender has released in the other direction, which spares the receiver
+    /// a look at [`Ring::released`].
+    #[inline]
+    pub fn released(&self) -> u32 {
+        self.packed >> 8
+    }
+}
+
+/// What others need to know of a rank.
+#[repr(C, align(256))]
+pub struct Station<M: Memory> {
+    pub bell: Bell,
+    pub closed: Closed<M::Word>,
+}
