@@ -79,10 +79,9 @@ impl ExecutionPlan {
                 "its version is {version}, and this build reads {}",
                 builder::VERSION
             ))),
-            Head { gpus: Some(_), .. } => Self::prove(
-                mscclpp::translate(serde_json::from_str(text).map_err(malformed)?)
-                    .map_err(refuse)?,
-            ),
+            Head { gpus: Some(_), .. } => {
+                mscclpp::import(&serde_json::from_str(text).map_err(malformed)?)
+            }
             _ => Err(refuse(
                 "this is no plan: it has neither our `version` nor the `gpus` of MSCCL++",
             )),

@@ -4,6 +4,7 @@
 //! So the result is right in place and out of place, whichever the original was for.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use super::format::{Buffer, File};
 use crate::strategies::loaded::builder::{MOST_CHUNKS, MOST_SCRATCH};
@@ -16,12 +17,26 @@ pub struct Location {
     pub index: usize,
 }
 
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "chunk {} of the {:?} buffer of rank {}", self.index, self.buffer, self.rank)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Operand {
+    pub at: Location,
+    /// Whether the data lies there between flags.
+    pub is_packet: bool,
+}
+
 #[derive(Clone, Copy)]
 struct Value {
     place: Place,
     /// Of the whole.
     chunk: usize,
-    /// The first rank whose term it has. Sums go in this order, so that all ranks round alike.
+    /// The first rank whose term it has. MSCCL++ leaves the order within one operation to its
+    /// kernel, and ours is this.
     first_term: usize,
 }
 
@@ -32,7 +47,6 @@ pub struct Flow<'a> {
     values: HashMap<Location, Value>,
     /// For each rank. Terms that come from other ranks have an index past the scratch buffer's.
     slots: Vec<HashMap<(Buffer, usize), usize>>,
-    operands: usize,
     plan: PlanBuilder,
 }
 
@@ -65,7 +79,6 @@ impl<'a> Flow<'a> {
             per_block: chunks / ranks,
             values: HashMap::new(),
             slots,
-            operands: 0,
             plan,
         })
     }
@@ -104,10 +117,6 @@ impl<'a> Flow<'a> {
         self.values.get(&at).copied().or((at.buffer == Buffer::Input && own).then_some(input))
     }
 
-    pub fn is_written(&self, at: Location) -> bool {
-        self.value(at).is_some()
-    }
-
     fn slot(&mut self, Location { rank, buffer, index }: Location) -> Result<Place, String> {
         let next = self.slots[rank].len();
         match *self.slots[rank].entry((buffer, index)).or_insert(next) {
@@ -121,19 +130,13 @@ impl<'a> Flow<'a> {
     pub fn reduce(
         &mut self,
         rank: usize,
-        sources: &[Location],
-        destinations: &[Location],
+        sources: &[Operand],
+        destinations: &[Operand],
     ) -> Result<(), String> {
-        self.operands += sources.len() + destinations.len();
-        if self.operands > MOST_CHUNKS / 8 {
-            return Err(format!("its operations name more than {} chunks in all", MOST_CHUNKS / 8));
-        }
         let mut terms = Vec::new();
-        for (turn, &at) in sources.iter().enumerate() {
-            let mut value = self.value(at).ok_or(format!(
-                "chunk {} of the {:?} buffer of rank {} is read while unwritten",
-                at.index, at.buffer, at.rank
-            ))?;
+        for (turn, &Operand { at, .. }) in sources.iter().enumerate() {
+            let mut value =
+                self.value(at).ok_or_else(|| format!("{at} is read while unwritten"))?;
             if at.rank != rank {
                 let (chunks, slot) = (
                     value.chunk..value.chunk + 1,
@@ -151,10 +154,17 @@ impl<'a> Flow<'a> {
         }
         terms.sort_by_key(|term| term.first_term);
         let result = *terms.first().ok_or("it has no source")?;
+        // A step names one chunk for all its sources, so the verifier could not see this.
+        if let Some(other) = terms.iter().find(|term| term.chunk != result.chunk) {
+            return Err(format!(
+                "it mixes the data of chunks {} and {}",
+                result.chunk, other.chunk
+            ));
+        }
         let chunks = result.chunk..result.chunk + 1;
 
         let mut places = Vec::new();
-        for &at in destinations {
+        for &Operand { at, .. } in destinations {
             let place = self.slot(at)?;
             let target = if at.rank == rank { place } else { Place::Peer(at.rank) };
             self.values.insert(at, Value { place, ..result });
@@ -172,8 +182,8 @@ impl<'a> Flow<'a> {
             .into_iter()
             .filter_map(|place| if let Place::Peer(peer) = place { Some(peer) } else { None })
         {
-            let slots =
-                destinations.iter().filter(|at| at.rank == peer).map(|at| self.values[at].place);
+            let theirs = destinations.iter().filter(|operand| operand.at.rank == peer);
+            let slots = theirs.map(|operand| self.values[&operand.at].place);
             self.plan.step(peer, chunks.clone(), [Place::Peer(rank)], slots);
         }
         Ok(())

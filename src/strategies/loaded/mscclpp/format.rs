@@ -1,5 +1,7 @@
 //! As much of MSCCL++'s JSON format as says where data goes, and in which order.
 
+use std::num::{NonZeroU32, NonZeroU64};
+
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -16,6 +18,7 @@ pub struct File {
 
 #[derive(Deserialize)]
 pub struct Gpu {
+    id: Option<usize>,
     pub input_chunks: usize,
     pub output_chunks: usize,
     pub scratch_chunks: usize,
@@ -49,7 +52,8 @@ pub struct Semaphore {
 
 #[derive(Deserialize)]
 pub struct Block {
-    pub ops: Vec<Operation>,
+    id: Option<usize>,
+    ops: Vec<Operation>,
     #[serde(default)]
     pub channels: Vec<References>,
     #[serde(default)]
@@ -83,15 +87,27 @@ pub struct Operation {
     #[serde(default)]
     pub num_threadblocks: usize,
     pub tbg_info: Option<Part>,
+    reduce_op: Option<String>,
+    iter_context: Option<Pipeline>,
     /// The body of a pipeline.
     #[serde(default)]
-    pub ops: Vec<Operation>,
+    ops: Vec<Operation>,
+}
+
+/// A loop that runs its body on one piece after another, as our rounds do.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Pipeline {
+    /// The bytes in a piece.
+    pub unit_size: NonZeroU64,
+    /// How much the pieces cover in all.
+    pub num_chunks: NonZeroU32,
 }
 
 /// One thread block's part in an operation that several share.
 #[derive(Deserialize)]
 pub struct Part {
-    pub tb_id: usize,
+    pub tb_id: u32,
+    pub tbg_size: NonZeroU32,
 }
 
 #[derive(Deserialize)]
@@ -111,4 +127,68 @@ pub enum Buffer {
     Output,
     #[serde(rename = "s")]
     Scratch,
+}
+
+impl Block {
+    /// With each pipeline's body in its place, once.
+    pub fn operations(&self) -> impl Iterator<Item = (&Operation, Option<Pipeline>)> {
+        self.ops.iter().flat_map(|operation| {
+            let (body, pipeline) = match operation.name.as_str() {
+                "pipeline" => (&operation.ops[..], operation.iter_context),
+                _ => (std::slice::from_ref(operation), None),
+            };
+            body.iter().map(move |inner| (inner, pipeline))
+        })
+    }
+}
+
+impl File {
+    fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.gpus.iter().flat_map(|gpu| &gpu.threadblocks)
+    }
+
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.blocks().flat_map(Block::operations).map(|(operation, _)| operation)
+    }
+
+    /// Refuses what has no counterpart in our plans, and so would get lost in translation.
+    pub fn check(&self) -> Result<(), String> {
+        if !matches!(self.protocol.as_str(), "Simple" | "LL") {
+            return Err(format!("its protocol {:?} is unknown", self.protocol));
+        }
+        for (rank, gpu) in self.gpus.iter().enumerate() {
+            if let Some(id) = gpu.id.filter(|&id| id != rank) {
+                return Err(format!("the GPU in place {rank} has the id {id}"));
+            }
+            for (index, block) in gpu.threadblocks.iter().enumerate() {
+                if let Some(id) = block.id.filter(|&id| id != index) {
+                    return Err(format!("thread block {index} of rank {rank} has the id {id}"));
+                }
+            }
+        }
+        let mut outer = self.blocks().flat_map(|block| &block.ops);
+        if outer.any(|it| it.name == "pipeline" && it.iter_context.is_none()) {
+            return Err("a pipeline has no `iter_context`".into());
+        }
+        self.check_operator()
+    }
+
+    /// Our plans reduce with the call's operator in every step.
+    fn check_operator(&self) -> Result<(), String> {
+        let reductions = self.operations().filter(|operation| operation.reduces());
+        let mut operators = reductions.map(|it| it.reduce_op.as_deref().unwrap_or("sum"));
+        let Some(first) = operators.next() else { return Ok(()) };
+        match operators.find(|&other| other != first) {
+            Some(other) => Err(format!("it reduces with both {first:?} and {other:?}")),
+            None if matches!(first, "sum" | "min" | "max") => Ok(()),
+            None => Err(format!("its operator {first:?} is unknown")),
+        }
+    }
+}
+
+impl Operation {
+    /// Their names all start with "reduce" or "read, reduce".
+    fn reduces(&self) -> bool {
+        self.name.starts_with("re") || self.name.starts_with("rre")
+    }
 }
