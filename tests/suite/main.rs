@@ -14,12 +14,14 @@ mod learner;
 mod loaders;
 mod mistakes;
 mod models;
+mod mscclpp;
 mod network;
 mod observing;
 mod peers;
 mod plans;
 #[cfg(all(feature = "cli", unix))]
 mod processes;
+mod random_plans;
 mod recovery;
 mod reference;
 mod replicas;
@@ -27,6 +29,9 @@ mod resources;
 mod sharded;
 mod slices;
 mod sorted_data;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod stopped;
+mod stored;
 mod tensor_parallel;
 mod tensors;
 mod training;

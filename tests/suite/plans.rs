@@ -1,5 +1,7 @@
 //! Plans from outside the crate.
 
+use std::ops::DerefMut;
+
 use burn::tensor::{Tensor, bf16};
 use burn_ccl::ReduceOperation::{self, Max, Mean, Sum};
 use burn_ccl::plan::Place::{self, Input, Output, Peer, Scratch};
@@ -17,8 +19,18 @@ use crate::observing::strategies_at;
 use crate::reference::{Value, inputs, reduced};
 use crate::tensors::assert_same;
 
+/// A copy of `values`: in shared memory on most ranks, but which depends on the length.
+fn buffer<T: Value>(comm: &Communicator, values: &[T]) -> Box<dyn DerefMut<Target = [T]>> {
+    if (comm.rank() + values.len() / comm.size()).is_multiple_of(3) {
+        return Box::new(values.to_vec());
+    }
+    let mut shared = comm.shared_slice(values.len()).unwrap();
+    shared.copy_from_slice(values);
+    Box::new(shared)
+}
+
 /// Runs a plan with root 0 on blocks of `length`, in place and out of place.
-fn check<T: Value>(
+pub fn check<T: Value>(
     comm: &Communicator,
     collective: Collective,
     op: ReduceOperation,
@@ -27,12 +39,21 @@ fn check<T: Value>(
     let (rank, size) = (comm.rank(), comm.size());
     let all = inputs::<T>(&mut SmallRng::seed_from_u64(length as u64), size, size * length);
     let block = |rank: usize| rank * length..(rank + 1) * length;
+    let gathered = || (0..size).flat_map(|from| all[from][block(from)].to_vec()).collect();
+    let with_own_block_of = |whole: &[T]| {
+        let mut values = all[rank].clone();
+        values[block(rank)].copy_from_slice(&whole[block(rank)]);
+        values
+    };
     for in_place in [false, true] {
-        let (input, mut output) = (&all[rank][..], all[rank].clone());
+        let (input, mut output) = (&buffer(comm, &all[rank])[..], buffer(comm, &all[rank]));
         macro_rules! call {
             ($method:ident($($argument:expr),*), $from:expr, $to:expr) => {
+                call!($method($($argument),*), $from, $to, ..)
+            };
+            ($method:ident($($argument:expr),*), $from:expr, $to:expr, $own:expr) => {
                 match in_place {
-                    true => comm.$method(&mut output $(, $argument)*).unwrap(),
+                    true => comm.$method(&mut output[$own] $(, $argument)*).unwrap(),
                     false => comm.$method((&input[$from], &mut output[$to]) $(, $argument)*).unwrap(),
                 }
             };
@@ -50,24 +71,53 @@ fn check<T: Value>(
             }
             Collective::AllGather => {
                 call!(all_gather_slice(Counts::Even), block(rank), ..);
-                expected = (0..size).flat_map(|from| all[from][block(from)].to_vec()).collect();
+                expected = gathered();
             }
             Collective::ReduceScatter => {
                 call!(reduce_scatter_slice(op, Counts::Even), .., block(rank));
-                expected = [
-                    &input[..block(rank).start],
-                    &expected[block(rank)],
-                    &input[block(rank).end..],
-                ]
-                .concat();
+                expected = with_own_block_of(&expected);
             }
-            _ => {
+            Collective::Gather(_) => {
+                let own = if rank == 0 { 0..size * length } else { block(rank) };
+                call!(gather_slice(0, Counts::Even), block(rank), own.clone(), own);
+                expected = if rank == 0 { gathered() } else { input.into() };
+            }
+            Collective::Scatter(_) => {
+                let own = if rank == 0 { 0..size * length } else { block(rank) };
+                call!(scatter_slice(0, Counts::Even), own.clone(), block(rank), own);
+                expected = with_own_block_of(&all[0]);
+            }
+            Collective::AllToAll => {
                 call!(all_to_all_slice(), .., ..);
                 expected = all.iter().flat_map(|from| from[block(rank)].to_vec()).collect();
             }
         }
-        assert!(output == expected, "{collective} of {length}, in place: {in_place}");
+        assert!(output[..] == expected, "{collective} of {length}, in place: {in_place}");
+        assert!(input == all[rank], "{collective} of {length} has changed its input");
     }
+}
+
+/// All-reduces slices of `length` in all, which lie in one buffer with an element between them.
+pub fn check_fused<T: Value>(comm: &Communicator, op: ReduceOperation, length: usize) {
+    let rng = &mut SmallRng::seed_from_u64(length as u64);
+    let mut gaps = rand::seq::index::sample(rng, length + 5, 5).into_vec();
+    gaps.sort_unstable();
+    let all = inputs::<T>(rng, comm.size(), length + gaps.len());
+    let own = &all[comm.rank()];
+
+    let mut values = buffer(comm, own);
+    let (mut rest, mut slices) = (&mut values[..], Vec::new());
+    for &gap in gaps.iter().rev() {
+        let (before, from_gap) = rest.split_at_mut(gap);
+        slices.push(&mut from_gap[1..]);
+        rest = before;
+    }
+    slices.push(rest);
+    comm.all_reduce_many_slices(&mut slices, op).unwrap();
+
+    let mut expected = reduced(&all, op);
+    gaps.iter().for_each(|&gap| expected[gap] = own[gap]);
+    assert!(values[..] == expected, "{length} elements with gaps at {gaps:?}");
 }
 
 fn exports(ranks: usize) -> Vec<ExecutionPlan> {
@@ -143,6 +193,17 @@ fn a_stored_plan_runs_on_slices_and_tensors_within_its_range() {
         assert_mentions(&executor.all_reduce(&mut [0_u8], Sum), &["1 bytes", "8 to 4000000"]);
     });
     assert_eq!(strategies_at(folder.path(), 1, 777 * 4), ["plan stored"]);
+}
+
+#[test]
+fn a_fused_call_may_add_the_copy_of_its_input_to_its_output() {
+    let mut plan = PlanBuilder::new("chain", Collective::AllReduce, 2, 1);
+    plan.step(0, 0..1, [Input], [Peer(1)]).step(0, 0..1, [Peer(1)], [Output]);
+    plan.step(1, 0..1, [Peer(0)], [Output]).step(1, 0..1, [Output, Input], [Peer(0)]);
+    let plan = plan.step(1, 0..1, [Output, Input], [Output]).in_place(false).build().unwrap();
+    for links in ALL_LINKS {
+        on_each(links, 2, |comm| check_fused::<i32>(&comm.executor(&plan).unwrap(), Sum, 1009));
+    }
 }
 
 #[test]
@@ -256,41 +317,4 @@ fn damaged_plans_are_refused_or_still_right() {
             }
         });
     }
-}
-
-/// Each rank puts its input into the other's scratch buffer, signals, waits and adds.
-fn mscclpp(last: &str) -> String {
-    let chunk = |buffer: &str| json!({ "type": buffer, "index": 0, "size": 1 });
-    let gpu = |peer: usize| {
-        let operations = json!([
-            { "name": "pws", "channel_type": "port", "channel_ids": [0], "src_buff": [chunk("i")], "dst_buff": [{ "buffer_id": 0, "index": 0, "size": 1 }] },
-            { "name": "wait", "channel_type": "port", "channel_ids": [0] },
-            { "name": last, "src_buff": [chunk("i"), chunk("s")], "dst_buff": [chunk("o")] },
-        ]);
-        json!({
-            "input_chunks": 1, "output_chunks": 1, "scratch_chunks": 1,
-            "channels": [{ "channel_type": "port", "connected_to": [peer] }],
-            "remote_buffers": [{ "rank": peer, "type": "s" }],
-            "threadblocks": [{
-                "ops": operations,
-                "channels": [{ "channel_type": "port", "channel_ids": [0] }],
-                "remote_buffer_refs": [{ "access_channel_type": "port", "remote_buffer_ids": [0] }],
-            }],
-        })
-    };
-    let gpus = [gpu(1), gpu(0)];
-    json!({ "name": "swap", "collective": "allreduce", "protocol": "Simple", "inplace": true, "gpus": gpus }).to_string()
-}
-
-#[test]
-fn plans_in_the_format_of_mscclpp_load_or_are_refused_by_name() {
-    let plan = ExecutionPlan::from_json(&mscclpp("re")).unwrap();
-    on_each(Links::Threads, 2, |comm| {
-        check::<f32>(&comm.executor(&plan).unwrap(), plan.collective(), Mean, 200_001)
-    });
-    assert_mentions(&ExecutionPlan::from_json(&mscclpp("glres")), &["glres", "NVSwitch"]);
-    assert_mentions(
-        &ExecutionPlan::from_json(&mscclpp("wait").replace("pws", "put")),
-        &["rank 0", "step 1", "deadlock"],
-    );
 }

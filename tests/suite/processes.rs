@@ -13,10 +13,13 @@ use crate::harness::{device, free_address, secret};
 
 /// Runs [`child`] in a process of its own.
 fn child_command(role: &str) -> Command {
+    test_command("processes::child", role)
+}
+
+/// Runs an ignored test in a process of its own.
+pub fn test_command(test: &str, role: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command
-        .args(["processes::child", "--exact", "--ignored", "--nocapture", "--quiet"])
-        .env("ROLE", role);
+    command.args([test, "--exact", "--ignored", "--nocapture", "--quiet"]).env("ROLE", role);
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command.env("BURN_CCL_TIMEOUT", "60").env("BURN_CCL_SECRET", secret().expose());
     command

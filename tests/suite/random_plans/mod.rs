@@ -1,0 +1,74 @@
+//! Whatever the verifier accepts, the executor must run rightly. `PLANS` sets how many are tried.
+
+mod generator;
+
+use burn_ccl::ReduceOperation::{Mean, Sum};
+use burn_ccl::plan::Collective::{self, *};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+use self::generator::random_plan;
+use crate::harness::{Links, on_each};
+use crate::plans::{check, check_fused};
+
+/// All-reduce has the most ways to go, and takes fused buffers.
+const COLLECTIVES: [Collective; 13] = [
+    AllReduce,
+    Reduce(0),
+    AllReduce,
+    Broadcast(0),
+    AllReduce,
+    AllGather,
+    AllReduce,
+    ReduceScatter,
+    AllReduce,
+    AllToAll,
+    AllReduce,
+    Gather(0),
+    Scatter(0),
+];
+
+/// For each rank: nothing, what fits a cell, a tile, what is lent where it lies, and many rounds.
+const LENGTHS: [usize; 5] = [0, 3, 301, 6_007, 40_009];
+
+fn run_random_plans(links: Links, size: usize, usual_count: usize) {
+    let count = std::env::var("PLANS").map_or(usual_count, |count| count.parse().unwrap());
+    let plan =
+        |(seed, &collective)| random_plan(&mut SmallRng::seed_from_u64(seed), collective, size);
+    let plans: Vec<_> = (0..).zip(COLLECTIVES.iter().cycle()).take(count).map(plan).collect();
+    on_each(links, size, |comm| {
+        for (seed, plan) in plans.iter().enumerate() {
+            if comm.rank() == 0 {
+                println!("seed {seed}: {plan}");
+            }
+            let executor = comm.executor(plan).unwrap();
+            for length in LENGTHS {
+                check::<i32>(&executor, plan.collective(), Sum, length + seed % 2);
+                if plan.collective() == AllReduce {
+                    check_fused::<i32>(&executor, Sum, size * length + seed);
+                }
+            }
+            check::<f64>(&executor, plan.collective(), Mean, 301);
+        }
+    });
+}
+
+#[test]
+fn between_threads() {
+    run_random_plans(Links::Threads, 3, 39);
+}
+
+#[test]
+fn in_shared_memory() {
+    run_random_plans(Links::SharedMemory, 4, 39);
+}
+
+#[test]
+fn over_tcp() {
+    run_random_plans(Links::Tcp, 2, 26);
+}
+
+#[test]
+fn on_all_links_in_one_group() {
+    run_random_plans(Links::Mixed, 5, 78);
+}

@@ -1,0 +1,123 @@
+//! A process that is stopped while it uses another's memory, left out, and continued.
+
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Duration;
+
+use burn::tensor::{Device, Tensor};
+use burn_ccl::ReduceOperation::Sum;
+use burn_ccl::{AllReduceStrategy, Buffer, Communicator, Orchestrator};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use crate::commands::Running;
+use crate::harness::{Result, config, in_parallel, secret};
+use crate::processes::test_command;
+
+/// One message holds a broadcast of this length, or one rank's share of an all-reduce.
+const LENGTH: usize = 32 << 10;
+
+fn join(address: &str, rank: usize) -> Communicator {
+    let config = config()
+        .with_global_address(address)
+        .with_num_nodes(2)
+        .with_node_rank(rank)
+        .with_all_reduce_strategy(AllReduceStrategy::TwoShot)
+        .with_timeout(Duration::from_secs(4));
+    let comm = Communicator::with_config(&config).unwrap();
+    comm.barrier().unwrap();
+    comm
+}
+
+fn call<B: Buffer>(comm: &Communicator, role: &str, buffer: B) -> Result<B::Output> {
+    if role.contains("broadcast") {
+        comm.broadcast(buffer, 0)
+    } else {
+        comm.all_reduce(buffer, Sum)
+    }
+}
+
+/// Makes this process stop when it first touches the page of `element`: in the midst of a kernel.
+fn stop_at(element: *const f32) {
+    static PAGE: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+    extern "C" fn stop(_: libc::c_int) {
+        // SAFETY: both are plain system calls, and the page gets back the access that it had.
+        unsafe {
+            libc::raise(libc::SIGSTOP);
+            libc::mprotect(PAGE.load(Ordering::SeqCst), 1, libc::PROT_READ | libc::PROT_WRITE);
+        }
+    }
+
+    // SAFETY: the handler undoes the protection, so every access succeeds in the end.
+    unsafe {
+        let page_size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let page = element.map_addr(|address| address / page_size * page_size).cast_mut().cast();
+        PAGE.store(page, Ordering::SeqCst);
+        libc::signal(libc::SIGSEGV, stop as extern "C" fn(_) as libc::sighandler_t);
+        assert_eq!(libc::mprotect(page, 1, libc::PROT_NONE), 0);
+    }
+}
+
+#[test]
+#[ignore = "a rank of other tests"]
+fn child() {
+    let (Ok(role), Ok(address)) = (std::env::var("ROLE"), std::env::var("ADDRESS")) else { return };
+    println!("started");
+    let comm = join(&address, 1);
+    let within_own_share = |start: *const f32| start.wrapping_add(LENGTH * 3 / 4);
+    let outcome = if role.contains("tensor") {
+        let tensor = Tensor::<1>::ones([LENGTH], &Device::flex());
+        let flex = tensor.clone().try_into_primitive::<burn::backend::Flex>().unwrap();
+        stop_at(within_own_share(flex.bytes().as_ptr().cast()));
+        drop(flex);
+        call(&comm, &role, tensor).map(drop)
+    } else {
+        let mut values = vec![1_f32; LENGTH];
+        stop_at(within_own_share(values.as_ptr()));
+        call(&comm, &role, &mut values)
+    };
+    assert!(outcome.is_err(), "the call succeeded on memory that had been taken back");
+}
+
+/// Runs `fail` as rank 0, and continues rank 1 once that has been left out. Returns the new group.
+fn outlive<T>(role: &str, fail: impl FnOnce(&Communicator) -> T) -> (Communicator, T) {
+    let orchestrator = Orchestrator::start("127.0.0.1:0", secret()).unwrap();
+    let address = orchestrator.address().to_string();
+    let mut child = Running::start(test_command("stopped::child", role).env("ADDRESS", &address));
+    child.await_line("started");
+    let comm = join(&address, 0);
+    let kept = fail(&comm);
+
+    let pid = Pid::from_child(&child.0);
+    let (_, status) = waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap();
+    assert!(status.stopped(), "{role}: {status:?}");
+    let survivor = comm.shrink().unwrap();
+    kill_process(pid, Signal::CONT).unwrap();
+    let (code, errors) = child.finish();
+    assert_eq!(code, Some(0), "{role}: {errors}");
+    (survivor, kept)
+}
+
+#[test]
+fn it_changes_no_slice_of_a_survivor_and_gets_an_error() {
+    in_parallel(["all_reduce", "broadcast"], |role| {
+        let (survivor, mut values) = outlive(role, |comm| {
+            let mut values = comm.shared_slice::<f32>(LENGTH).unwrap();
+            values.fill(5.0);
+            call(comm, role, &mut values).unwrap_err();
+            values.fill(7.0);
+            values
+        });
+        survivor.all_reduce(&mut values, Sum).unwrap();
+        assert!(values[..] == [7.0; LENGTH], "{role}");
+    });
+}
+
+#[test]
+fn it_gets_an_error_if_the_tensor_that_it_used_has_been_freed() {
+    in_parallel(["all_reduce of a tensor", "broadcast of a tensor"], |role| {
+        outlive(role, |comm| {
+            let tensor = comm.shared_tensor(Tensor::<1>::ones([LENGTH], &Device::flex())).unwrap();
+            call(comm, role, tensor).unwrap_err();
+        });
+    });
+}
