@@ -77,11 +77,11 @@ fn rewrite(steps: &mut Vec<Step>, rng: &mut SmallRng) -> Option<()> {
                 steps[at].to.retain(|&place| Some(place) != slot);
             }
         }
-        // The output stands in for a slot.
+        // The output, or a slot that is used again and again, stands in for this one.
         3 | 4 => {
-            let slot = slot?;
+            let (slot, other) = (slot?, if rng.random_bool(0.8) { Output } else { Scratch(0) });
             let places = steps.iter_mut().flat_map(|step| step.from.iter_mut().chain(&mut step.to));
-            places.filter(|place| **place == slot).for_each(|place| *place = Output);
+            places.filter(|place| **place == slot).for_each(|place| *place = other);
         }
         5 => steps[at].to.shuffle(rng),
         _ => {
@@ -188,10 +188,19 @@ impl Writer<'_> {
         }
         let mut sums = Vec::new();
         for &adder in adders {
-            let source =
-                |term: &Held| if term.rank == adder { term.place } else { Peer(term.rank) };
+            let mut sources = Vec::new();
+            for term in terms {
+                let may_come_early = adder != adders[0] || !lenders.contains(&term.rank);
+                sources.push(if term.rank == adder {
+                    term.place
+                } else if may_come_early && self.rng.random_bool(0.4) {
+                    self.keep(adder, vec![Peer(term.rank)], Vec::new()).place
+                } else {
+                    Peer(term.rank)
+                });
+            }
             let replies = lenders.iter().filter(|_| adder == adders[0]).map(|&it| Reply(it));
-            sums.push(self.keep(adder, terms.iter().map(source).collect(), replies.collect()));
+            sums.push(self.keep(adder, sources, replies.collect()));
         }
         for &lender in lenders {
             self.step(lender, vec![Loan(adders[0])], vec![Output]);

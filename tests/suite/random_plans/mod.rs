@@ -2,13 +2,14 @@
 
 mod generator;
 
+use burn_ccl::Communicator;
 use burn_ccl::ReduceOperation::{Mean, Sum};
 use burn_ccl::plan::Collective::{self, *};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 use self::generator::random_plan;
-use crate::harness::{Links, on_each};
+use crate::harness::{Links, config, form, in_parallel};
 use crate::plans::{check, check_fused};
 
 /// All-reduce has the most ways to go, and takes fused buffers.
@@ -31,12 +32,13 @@ const COLLECTIVES: [Collective; 13] = [
 /// For each rank: nothing, what fits a cell, a tile, what is lent where it lies, and many rounds.
 const LENGTHS: [usize; 5] = [0, 3, 301, 6_007, 40_009];
 
-fn run_random_plans(links: Links, size: usize, usual_count: usize) {
+fn run_random_plans(group: Vec<Communicator>, usual_count: usize) {
+    let size = group.len();
     let count = std::env::var("PLANS").map_or(usual_count, |count| count.parse().unwrap());
     let plan =
         |(seed, &collective)| random_plan(&mut SmallRng::seed_from_u64(seed), collective, size);
     let plans: Vec<_> = (0..).zip(COLLECTIVES.iter().cycle()).take(count).map(plan).collect();
-    on_each(links, size, |comm| {
+    in_parallel(group, |comm| {
         for (seed, plan) in plans.iter().enumerate() {
             if comm.rank() == 0 {
                 println!("seed {seed}: {plan}");
@@ -55,20 +57,25 @@ fn run_random_plans(links: Links, size: usize, usual_count: usize) {
 
 #[test]
 fn between_threads() {
-    run_random_plans(Links::Threads, 3, 39);
+    run_random_plans(form(Links::Threads, 3, config()), 39);
 }
 
 #[test]
 fn in_shared_memory() {
-    run_random_plans(Links::SharedMemory, 4, 39);
+    run_random_plans(form(Links::SharedMemory, 4, config()), 39);
 }
 
 #[test]
 fn over_tcp() {
-    run_random_plans(Links::Tcp, 2, 26);
+    run_random_plans(form(Links::Tcp, 2, config()), 26);
 }
 
 #[test]
 fn on_all_links_in_one_group() {
-    run_random_plans(Links::Mixed, 5, 78);
+    run_random_plans(form(Links::Mixed, 5, config()), 78);
+}
+
+#[test]
+fn dealt_out_over_several_connections() {
+    run_random_plans(form(Links::Mixed, 6, config().with_connections(2)), 13);
 }
