@@ -1,6 +1,7 @@
 //! Seeded training programs, each run on a group and in plain Burn on the whole batch.
 //!
-//! `PROGRAMS=a..b` runs those seeds in place of the usual ones.
+//! `PROGRAMS=a..b` runs those seeds in place of the usual ones. On a GPU, `BUSY` is the side of the
+//! matrices that keep it busy.
 
 mod learner;
 mod loops;
