@@ -41,9 +41,13 @@ def main() -> None:
         "| Model | DDP adds, ms | We add, ms | Over TCP, ms | Gradients, MiB | Extra memory, MiB |"
     )
     print("|---|--:|--:|--:|--:|--:|")
+    checks = {}
     for name, shape in MODELS.items():
         rounds = [[figures(*it, *shape) for it in contestants] for _ in range(ROUNDS)]
         times = (f"{added([each[at] for each in rounds]):.2f} |" for at in range(len(contestants)))
+        checks[name] = statistics.median(
+            each[1]["checked_ms"] / each[1]["synced_ms"] - 1 for each in rounds
+        )
         extra = max(each[1]["extra_mib"] for each in rounds)
         print(
             f"| {name} |",
@@ -51,6 +55,9 @@ def main() -> None:
             f"{rounds[0][1]['gradients_mib']:.0f} | {extra:.0f} |",
             flush=True,
         )
+
+    for name, steps in checks.items():
+        print(f"\nA check of the replicas takes {steps:.2f} steps for {name}.")
 
     train = [programs()["train"], "--data", DATA, "--epochs", 3, "--json"]
     pairs = [

@@ -13,6 +13,8 @@ use burn_ccl::train::DataParallel;
 use burn_ccl::{CollectiveError, Communicator, ReduceOperation};
 
 const STEPS: usize = 25;
+/// One in which the replicas are compared, as they later are in every hundredth.
+const CHECKED_STEP: usize = 9;
 
 #[derive(Module, Debug)]
 struct Stack {
@@ -67,13 +69,14 @@ fn main() -> Result<(), CollectiveError> {
         comm.all_reduce(&mut step, ReduceOperation::Max)?;
         times.iter_mut().zip(step).for_each(|(times, time)| times.push(time));
     }
+    let checked = times[2][CHECKED_STEP];
     let [backward, local, synced] =
         times.map(|mut times| *times.select_nth_unstable_by(STEPS / 2, f64::total_cmp).1);
     if comm.rank() == 0 {
         let (gradients, extra) =
             ((4 * model.num_params()) as f64 / f64::from(1 << 20), peak_mib() - peak_alone);
         let line = serde_json::json!({
-            "backward_ms": backward, "local_ms": local, "synced_ms": synced,
+            "backward_ms": backward, "local_ms": local, "synced_ms": synced, "checked_ms": checked,
             "gradients_mib": gradients, "extra_mib": extra,
         });
         println!("{line}");
