@@ -345,8 +345,9 @@ impl<'a> Run<'a> {
             let (tiles, others) =
                 destinations.split_at(if bytes < SMALLEST_STAGED { 0 } else { staged });
             // SAFETY: `locate` has checked the caller's bytes, and the links theirs. The verifier
-            // proves that no peer touches them during this step. Operands cover the same span, so
-            // they are the same memory or apart, and a fresh tile is apart from all.
+            // proves that no peer touches them during this step, unless it revokes its own memory,
+            // and then the result is dropped. Operands cover the same span, so they are the same
+            // memory or apart, and a fresh tile is apart from all.
             unsafe {
                 tiles.iter().for_each(|&tile| stager.copy(sources[0], tile, bytes));
                 self.kernel.run(&Tile { sources, destinations: others, bytes, divisor });

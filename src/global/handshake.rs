@@ -14,7 +14,7 @@ use super::secret::Secret;
 use super::wire::Wire;
 
 /// The last byte is the version of every protocol and of the shared-memory layout.
-const MAGIC: [u8; 8] = *b"burnccl\x01";
+const MAGIC: [u8; 8] = *b"burnccl\x02";
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// A public key and a tag.
 const MESSAGE: usize = 48;

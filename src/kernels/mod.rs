@@ -68,6 +68,9 @@ impl Kernel {
     /// There is at least one source. Sources are readable and destinations writable for
     /// `tile.bytes`, and no other thread writes to them. A destination may be the same memory as
     /// a source, but operands must not overlap otherwise.
+    ///
+    /// Another process may write to its own operands, which spoils the result and nothing else. So
+    /// a kernel must take any bytes, and no address may depend on them.
     pub unsafe fn run(self, tile: &Tile) {
         let run = if tile.sources.len() == 1 { copy } else { self.0 };
         // SAFETY: both functions ask for what the caller promises.

@@ -40,7 +40,7 @@ impl<M: LearnerModel> Replica<M> {
 
         let comm = &self.parallel.comm;
         let (optimizer, scheduler) =
-            (comm.rank() == 0).then(|| state_of(&self.learner, store)).unwrap_or_default();
+            if comm.rank() == 0 { state_of(&self.learner, store) } else { Default::default() };
         let optimizer = records::broadcast_optimizer(comm, 0, &all, || optimizer)?;
         let scheduler =
             records::broadcast(comm, 0, || scheduler.into_bytes(), LrSchedulerRecord::from_bytes)?;
