@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::signature::ROLL_CALL;
+
 pub(crate) type Result<T, E = CollectiveError> = std::result::Result<T, E>;
 
 /// Why a group could not be formed, or a call could not be completed.
@@ -53,8 +55,8 @@ pub enum CollectiveError {
 
     /// Two ranks made different calls where they must make the same one.
     #[error(
-        "ranks disagree: rank {} called {}, but rank {} called {}",
-        ranks[0], calls[0], ranks[1], calls[1]
+        "ranks disagree: rank {} called {}, but rank {} called {}{}",
+        ranks[0], calls[0], ranks[1], calls[1], advice(calls)
     )]
     Mismatch {
         /// The two ranks.
@@ -175,6 +177,13 @@ impl CollectiveError {
 
     pub(crate) fn system(action: impl Into<String>, cause: impl ToString) -> Self {
         Self::System { action: action.into(), cause: cause.to_string() }
+    }
+}
+
+fn advice(calls: &[String; 2]) -> &'static str {
+    match calls.iter().any(|call| call.starts_with(ROLL_CALL)) {
+        true => "; a loss that calls a collective needs samples on every rank in every step",
+        false => "",
     }
 }
 

@@ -23,10 +23,13 @@ pub enum Collective {
     Split,
     Sharding,
     Backward,
+    RollCall,
 }
 
+pub(crate) const ROLL_CALL: &str = "a training step's roll call";
+
 impl Collective {
-    const NAMES: [&str; 13] = [
+    const NAMES: [&str; 14] = [
         "all_reduce",
         "reduce",
         "broadcast",
@@ -40,6 +43,7 @@ impl Collective {
         "split",
         "Sharding::new",
         "a differentiable collective",
+        ROLL_CALL,
     ];
 }
 

@@ -230,10 +230,12 @@ impl Resident {
         copy.run(Terms::Apart(&[from]), &[to], elements.len());
     }
 
-    /// Whether a result may overwrite this. Other threads wait only for the stream that allocated a
-    /// buffer, so they would not wait for a write to it on another.
+    /// Whether a result may overwrite this. Another stream's kernel may still be reading a buffer
+    /// that is bound. And other threads wait only for the stream that allocated a buffer, so they
+    /// would not wait for a write to it on another.
     fn is_writable(&self) -> bool {
-        self.tensor.can_mut() && self.tensor.handle.stream == StreamId::current()
+        let handle = &self.tensor.handle;
+        handle.can_mut() && !handle.memory.is_bound() && handle.stream == StreamId::current()
     }
 
     /// Writes to a new buffer if another tensor shares this one, or another thread made it.
@@ -293,7 +295,8 @@ impl Resident {
         };
         copy(tensors, Direction::Pack);
         bucket.lend_from(bucket.tensor.handle.clone(), whole.bytes(), None, call)?;
-        for each in tensors.iter_mut().filter(|each| !each.is_writable()) {
+        // A stream that has followed this one in the call would not wait again for older buffers.
+        for each in tensors.iter_mut() {
             each.tensor.handle = client.empty(each.bytes());
         }
         copy(tensors, Direction::Unpack);

@@ -9,7 +9,6 @@ use burn::tensor::{Bool, DType, Device, Int, Tensor};
 
 use super::parameters::{self, Parameter};
 use super::precision::widen;
-use super::statistics::Statistics;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 use crate::tensor::{PendingChecksum, start_checksum};
@@ -18,7 +17,7 @@ use crate::tensor::{PendingChecksum, start_checksum};
 /// the later ones a warm-up that starts at a rate of zero.
 const FIRST_INTERVALS: [u32; 2] = [1, 8];
 /// The steps between all later checks.
-const INTERVAL: u32 = 100;
+pub const INTERVAL: u32 = 100;
 /// An epoch's end is checked if it comes this long after a check, which bounds the cost.
 const INTERVAL_AT_END: u32 = 25;
 
@@ -72,12 +71,17 @@ impl Schedule {
 }
 
 /// Fails on every rank, with the first parameter whose values differ between ranks. The models
-/// are built alike. Their `statistics` are left out, as every step averages those.
-pub fn check(comm: &Communicator, model: &impl Module, statistics: &Statistics) -> Result<()> {
+/// are built alike. Floats count only at the positions that `is_checked` picks.
+pub fn check(
+    comm: &Communicator,
+    model: &impl Module,
+    is_checked: impl Fn(usize) -> bool,
+) -> Result<()> {
     if comm.size() == 1 {
         return Ok(());
     }
-    let mut visitor = Checksums { comm, statistics, path: Vec::new(), floats: 0, all: Vec::new() };
+    let mut visitor =
+        Checksums { comm, is_checked: &is_checked, path: Vec::new(), floats: 0, all: Vec::new() };
     model.visit(&mut visitor);
     let (entries, pending): (Vec<_>, Vec<_>) = visitor.all.into_iter().unzip();
     let own = pending.into_iter().map(|checksum| checksum?()).collect::<Result<Vec<_>>>()?;
@@ -133,7 +137,7 @@ struct Entry {
 
 struct Checksums<'a> {
     comm: &'a Communicator,
-    statistics: &'a Statistics,
+    is_checked: &'a dyn Fn(usize) -> bool,
     path: Vec<String>,
     /// How many float parameters have been visited.
     floats: usize,
@@ -157,7 +161,7 @@ impl ModuleVisitor for Checksums<'_> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if !self.statistics.contains(self.floats) {
+        if (self.is_checked)(self.floats) {
             let floats = param.dtype().is_float().then(|| parameters::flatten(param.base()));
             self.add(param.base(), floats);
         }

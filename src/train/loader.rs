@@ -1,27 +1,21 @@
 //! One rank's part of a data loader.
 //!
 //! A batch must be drawn from the whole data set, or batch normalisation on sorted data learns one
-//! class on each rank. But all that Burn's loaders offer is to be cut into ranges. So:
-//!
-//! | Given | A rank |
-//! |---|---|
-//! | The data set | Loads its share of each epoch's shuffle |
-//! | A loader whose order is the same on every rank | Runs it all, and keeps every n-th batch |
-//! | Any other loader | Cuts it, which a model with running statistics refuses |
+//! class on each rank. That needs the data set, since Burn's loaders can only be cut into ranges.
 
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use burn::data::dataloader::{BatchDataLoader, DataLoader, DataLoaderIterator, Progress};
+use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
 use burn::data::dataset::{Dataset, DatasetError};
 use burn::tensor::Device;
 use parking_lot::RwLock;
 
 pub type Loader<O> = Arc<dyn DataLoader<O>>;
 
-/// What a part counts its progress in. That is also how it is known behind `dyn DataLoader`.
-const UNIT: &str = "items of this rank";
+/// How the unit of a part's progress starts. That is how a part is known behind `dyn DataLoader`.
+const UNIT: &str = "items of this rank in pass";
 
 thread_local! {
     /// How many passes over cut loaders this thread has under way.
@@ -33,46 +27,18 @@ pub fn is_reading_a_cut() -> bool {
     CUT_PASSES.get() > 0
 }
 
-/// Whether `loader` is a rank's part already.
+/// If `loader` is a rank's part, a text that names its next pass.
 #[cfg(feature = "train")]
-pub fn is_part<O>(loader: &dyn DataLoader<O>) -> bool {
-    loader.slice(0, 0).iter().progress().unit.as_deref() == Some(UNIT)
+pub fn next_pass_of_part<O>(loader: &dyn DataLoader<O>) -> Option<String> {
+    loader.slice(0, 0).iter().progress().unit.filter(|unit| unit.starts_with(UNIT))
 }
 
-/// `copy` gives a copy of `whole`, to load a batch from without changing its next shuffle.
-pub fn divide<O: 'static>(
-    whole: Loader<O>,
-    rank: usize,
-    size: usize,
-    copy: impl FnOnce() -> Loader<O>,
-) -> Loader<O> {
-    if size == 1 {
-        return whole;
-    }
-    // Where each rank's part would start, if they were laid end to end.
+/// This rank's range of `whole`.
+pub fn cut<O: 'static>(whole: &dyn DataLoader<O>, rank: usize, size: usize) -> Loader<O> {
     let total = whole.num_items();
-    let start = |rank: usize, batch: usize| {
-        let (rounds, rest) = (total / (batch * size), total % (batch * size));
-        rounds * batch * rank + rest.min(batch * rank)
-    };
-    if !has_fixed_order(&*whole) {
-        return Part::new(whole.slice(start(rank, 1), start(rank + 1, 1)), Division::Cut);
-    }
-    let batch = first_batch_size(&*copy()).max(1);
-    let (start, end) = (start(rank, batch), start(rank + 1, batch));
-    Part::new(whole, Division::Dealt { rank, size, start, length: end - start })
-}
-
-/// Workers hand in their batches in whatever order they finish them. Of a loader behind `dyn`,
-/// only its size tells Burn's loader without workers from the rest.
-fn has_fixed_order<O>(loader: &dyn DataLoader<O>) -> bool {
-    size_of_val(loader) == size_of::<BatchDataLoader<(), O>>()
-}
-
-fn first_batch_size<O>(loader: &dyn DataLoader<O>) -> usize {
-    let mut batches = loader.iter();
-    batches.next();
-    batches.progress().items_processed
+    let start = |rank: usize| total / size * rank + rank.min(total % size);
+    let inner = whole.slice(start(rank), start(rank + 1));
+    if size == 1 { inner } else { Arc::new(Part { inner, shuffle: None, passes: 0.into() }) }
 }
 
 /// A loader that `build` makes over the samples `indices(epoch)` of `dataset`.
@@ -81,134 +47,121 @@ pub fn draw<I: 'static, O: 'static>(
     indices: impl Fn(usize) -> Vec<usize> + Send + Sync + 'static,
     build: impl FnOnce(Arc<dyn Dataset<I>>) -> Loader<O>,
 ) -> Loader<O> {
-    let current = Arc::new(RwLock::new(indices(0)));
-    let inner = build(Arc::new(Selection { dataset, indices: current.clone() }));
-    let start_epoch = move |epoch| *current.write() = indices(epoch);
-    Part::new(inner, Division::Drawn(Arc::new(start_epoch)))
+    let current = RwLock::new((0, indices(0)));
+    let shuffle = Arc::new(Shuffle { indices: Box::new(indices), current });
+    let inner = build(Arc::new(Selection { dataset, shuffle: shuffle.clone() }));
+    Arc::new(Part { inner, shuffle: Some(shuffle), passes: 0.into() })
 }
 
-/// Its samples change from epoch to epoch, so that one loader and its workers serve them all.
+/// This rank's samples, which change from epoch to epoch so that one loader and its workers serve
+/// them all.
+struct Shuffle {
+    indices: Box<dyn Fn(usize) -> Vec<usize> + Send + Sync>,
+    /// An epoch, and its indices.
+    current: RwLock<(usize, Vec<usize>)>,
+}
+
+impl Shuffle {
+    fn epoch(&self) -> usize {
+        self.current.read().0
+    }
+
+    fn set_epoch(&self, epoch: usize) {
+        if epoch != self.epoch() {
+            *self.current.write() = (epoch, (self.indices)(epoch));
+        }
+    }
+}
+
 struct Selection<D> {
     dataset: D,
-    indices: Arc<RwLock<Vec<usize>>>,
+    shuffle: Arc<Shuffle>,
 }
 
 impl<D: Dataset<I>, I> Dataset<I> for Selection<D> {
     fn get(&self, index: usize) -> Result<I, DatasetError> {
-        let index = self.indices.read()[index];
+        let index = self.shuffle.current.read().1[index];
         self.dataset.get(index)
     }
 
     fn get_many(&self, mut indices: Vec<usize>) -> Result<Vec<I>, DatasetError> {
-        let current = self.indices.read();
-        indices.iter_mut().for_each(|index| *index = current[*index]);
+        let current = self.shuffle.current.read();
+        indices.iter_mut().for_each(|index| *index = current.1[*index]);
         drop(current);
         self.dataset.get_many(indices)
     }
 
     fn len(&self) -> usize {
-        self.indices.read().len()
+        self.shuffle.current.read().1.len()
     }
-}
-
-#[derive(Clone)]
-enum Division {
-    /// The inner loader has this rank's samples, once this has been told the epoch.
-    Drawn(Arc<dyn Fn(usize) + Send + Sync>),
-    /// The inner loader is the whole one. This rank gets `length` samples, and those before it
-    /// `start`.
-    Dealt { rank: usize, size: usize, start: usize, length: usize },
-    /// The inner loader is a range of the whole one.
-    Cut,
 }
 
 struct Part<O> {
     inner: Loader<O>,
-    division: Division,
-    epoch: AtomicUsize,
+    /// `None` if the inner loader is a range of the whole one.
+    shuffle: Option<Arc<Shuffle>>,
+    passes: AtomicUsize,
 }
 
 impl<O: 'static> Part<O> {
-    #[expect(clippy::new_ret_no_self, reason = "a part is only ever used as a loader")]
-    fn new(inner: Loader<O>, division: Division) -> Loader<O> {
-        Arc::new(Self { inner, division, epoch: AtomicUsize::new(0) })
-    }
-
-    fn with(&self, inner: Loader<O>, division: Division) -> Loader<O> {
-        Arc::new(Self { inner, division, epoch: self.epoch.load(Ordering::Relaxed).into() })
+    fn with(&self, inner: Loader<O>) -> Loader<O> {
+        let passes = self.passes.load(Ordering::Relaxed).into();
+        Arc::new(Self { inner, shuffle: self.shuffle.clone(), passes })
     }
 }
 
 impl<O: 'static> DataLoader<O> for Part<O> {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<O> + 'a> {
-        match &self.division {
-            Division::Drawn(start_epoch) => start_epoch(self.epoch.fetch_add(1, Ordering::Relaxed)),
-            Division::Dealt { .. } => {}
-            Division::Cut => CUT_PASSES.set(CUT_PASSES.get() + 1),
+        let shuffle = self.shuffle.as_deref();
+        let epoch = self.passes.fetch_add(1, Ordering::Relaxed);
+        match shuffle {
+            Some(shuffle) => shuffle.set_epoch(epoch),
+            None => CUT_PASSES.set(CUT_PASSES.get() + 1),
         }
-        Box::new(Pass { part: self, inner: self.inner.iter(), batches: 0, samples: 0 })
+        Box::new(Pass { inner: self.inner.iter(), shuffle, epoch })
     }
 
     fn num_items(&self) -> usize {
-        match self.division {
-            Division::Dealt { length, .. } => length,
-            _ => self.inner.num_items(),
-        }
+        self.inner.num_items()
     }
 
     fn to_device(&self, device: &Device) -> Loader<O> {
-        self.with(self.inner.to_device(device), self.division.clone())
+        self.with(self.inner.to_device(device))
     }
 
-    fn slice(&self, from: usize, to: usize) -> Loader<O> {
-        match self.division {
-            Division::Dealt { start, .. } => {
-                self.with(self.inner.slice(start + from, start + to), Division::Cut)
-            }
-            _ => self.with(self.inner.slice(from, to), self.division.clone()),
-        }
+    fn slice(&self, start: usize, end: usize) -> Loader<O> {
+        self.with(self.inner.slice(start, end))
     }
 }
 
-/// One epoch of a part.
-struct Pass<'a, O: 'static> {
-    part: &'a Part<O>,
+struct Pass<'a, O> {
     inner: Box<dyn DataLoaderIterator<O> + 'a>,
-    /// Of the inner loader.
-    batches: usize,
-    /// Of this rank.
-    samples: usize,
+    shuffle: Option<&'a Shuffle>,
+    epoch: usize,
 }
 
 impl<O> Iterator for Pass<'_, O> {
     type Item = Result<O, DatasetError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let before = self.inner.progress().items_processed;
-            let batch = self.inner.next()?;
-            let is_own = match self.part.division {
-                Division::Dealt { rank, size, .. } => self.batches % size == rank,
-                _ => true,
-            };
-            self.batches += usize::from(batch.is_ok());
-            if is_own || batch.is_err() {
-                self.samples += self.inner.progress().items_processed.saturating_sub(before);
-                return Some(batch);
-            }
+        let batch = self.inner.next()?;
+        if self.shuffle.is_some_and(|shuffle| shuffle.epoch() != self.epoch) {
+            let cause = "another pass over this loader has begun, with the next epoch's samples";
+            return Some(Err(DatasetError::new(std::io::Error::other(cause))));
         }
+        Some(batch)
     }
 }
 
 impl<O> DataLoaderIterator<O> for Pass<'_, O> {
     fn progress(&self) -> Progress {
-        Progress::new(self.samples, self.part.num_items(), Some(UNIT.into()))
+        Progress { unit: Some(format!("{UNIT} {}", self.epoch + 1)), ..self.inner.progress() }
     }
 }
 
 impl<O> Drop for Pass<'_, O> {
     fn drop(&mut self) {
-        if let Division::Cut = self.part.division {
+        if self.shuffle.is_none() {
             CUT_PASSES.set(CUT_PASSES.get() - 1);
         }
     }

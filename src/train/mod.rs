@@ -14,7 +14,6 @@ mod buckets;
 mod clipping;
 mod differentiable;
 mod elastic;
-mod elementwise;
 mod graph;
 #[cfg(feature = "train")]
 mod learner;
@@ -35,9 +34,8 @@ mod weighting;
 
 pub use self::differentiable::Differentiable;
 pub use self::elastic::Elastic;
-pub use self::elementwise::Elementwise;
 #[cfg(feature = "train")]
-pub use self::learner::Distribute;
-pub use self::optimizer::ShardedOptimizer;
+pub use self::learner::{Distribute, set_batch_weight};
+pub use self::optimizer::{Elementwise, ShardedOptimizer};
 pub use self::parallel::DataParallel;
 pub use self::sharding::Sharding;

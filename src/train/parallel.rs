@@ -27,8 +27,8 @@ const BUCKET_BYTES: usize = 2 << 20;
 /// Trains one model on several ranks, each on its own part of the data, as one rank would on all
 /// of it.
 ///
-/// Ranks draw different random numbers, even if all seed their devices alike. They compare their
-/// weights in the first steps and then in every hundredth, and a difference is an error.
+/// Ranks draw different random numbers from `new` on, even if all have seeded their devices alike.
+/// They compare their weights in the first steps and then in every hundredth, and a difference is an error.
 ///
 /// ```
 /// use burn::nn::LinearConfig;
@@ -169,8 +169,17 @@ impl DataParallel {
         batches: impl IntoIterator<Item = (GradientsParams, usize)>,
     ) -> Result<Option<GradientsParams>> {
         let mut step = self.open(model, Accumulation::Mean);
+        let mut has_empty_batch = false;
         for (gradients, samples) in batches {
             step.add(model, samples as f64, || gradients);
+            has_empty_batch |= samples == 0;
+        }
+        let has_samples = step.round.lock().report.weight > 0.0;
+        if has_empty_batch && has_samples && !step.after.is_finite() {
+            return Err(self.comm.invalid(
+                "a batch of no samples has made its running statistics NaN: call `step`, or give \
+                 `average` an iterator that runs each batch when it is asked for it",
+            ));
         }
         step.round.lock().report.is_unweighted = weighting::take_unweighted().into();
         self.close(model, step)
@@ -234,14 +243,20 @@ impl DataParallel {
         model: &impl Module,
         step: Step,
     ) -> Result<Option<GradientsParams>> {
+        // `Elastic` takes a failed step again.
+        let restore = |_: &_| step.layout.statistics.write(model, step.before.clone());
+        self.exchange(model, &step).inspect_err(restore)
+    }
+
+    fn exchange(&mut self, model: &impl Module, step: &Step) -> Result<Option<GradientsParams>> {
         let Step { layout, round, before, after } = step;
         let mut round = round.lock();
         let (tally, mut means) = round.finish()?;
-        if loader::is_reading_a_cut() && after.differs_from(&before) {
+        if loader::is_reading_a_cut() && after.differs_from(before) {
             return Err(self.comm.invalid(
-                "its loader has workers, or is not Burn's, so each rank gets one range of the data, \
-                 and batch normalisation would go wrong on data that is sorted: make the loader \
-                 with `Sharding::build_loader`",
+                "each rank gets one range of the data, as from `Sharding::loader` or a loader with \
+                 workers or a seed of its own, and batch normalisation would go wrong on data that \
+                 is sorted: make the loader with `Sharding::build_loader`",
             ));
         }
         let weight = match tally.verdict {
@@ -254,7 +269,7 @@ impl DataParallel {
             }
         };
         if let Some(weight) = weight {
-            layout.statistics.write(model, after.average(&self.comm, weight)?);
+            layout.statistics.write(model, after.clone().average(&self.comm, weight)?);
         }
         let is_end = tally.verdict != Verdict::Step;
         if tally.wants_check || is_end && self.checks.is_due_at_end() {
@@ -274,7 +289,8 @@ impl DataParallel {
     /// Fails on all ranks unless their weights are equal.
     pub(super) fn check(&mut self, model: &impl Module) -> Result<()> {
         let layout = self.layout(model);
-        agreement::check(&self.comm, model, &layout.statistics)?;
+        // Every step averages the statistics.
+        agreement::check(&self.comm, model, |at| !layout.statistics.contains(at))?;
         self.checks.note_check();
         Ok(())
     }

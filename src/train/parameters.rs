@@ -4,6 +4,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
+use super::graph;
 use crate::tensor::track;
 
 /// One place in a module. Tied parameters are several places with one id.
@@ -56,6 +57,21 @@ pub fn list(model: &impl Module) -> Vec<Parameter> {
     let mut list = List(Vec::new());
     model.visit(&mut list);
     list.0
+}
+
+/// The node of each position in the autodiff graph. A parameter keeps it for as long as its values.
+pub fn nodes(model: &impl Module) -> Vec<Option<u64>> {
+    struct Nodes(Vec<Option<u64>>);
+
+    impl ModuleVisitor for Nodes {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(graph::node(param));
+        }
+    }
+
+    let mut nodes = Nodes(Vec::new());
+    model.visit(&mut nodes);
+    nodes.0
 }
 
 /// The path of each position, as an optimizer's groups know it.

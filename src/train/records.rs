@@ -16,6 +16,8 @@ use crate::error::{CollectiveError, Result};
 
 /// The entry of a file's metadata that lists the id at each position.
 const IDS: &str = "ids";
+/// The entry that says how many steps the optimizer has taken.
+const STEPS: &str = "steps";
 
 /// Leaves out the state of parameters that are no longer among `all`. Also that of empty ones,
 /// since Burn cannot compute with an empty tensor from a record.
@@ -34,9 +36,20 @@ fn ids(all: &[Parameter]) -> Vec<u64> {
     all.iter().map(|parameter| parameter.id.val()).collect()
 }
 
-pub fn to_file(record: OptimizerRecord, all: &[Parameter]) -> Result<Bytes, RecordError> {
+pub fn to_file(
+    record: OptimizerRecord,
+    all: &[Parameter],
+    steps: u64,
+) -> Result<Bytes, RecordError> {
     let ids: Vec<_> = ids(all).iter().map(u64::to_string).collect();
-    Ok(by_position(record, all)?.with_metadata(IDS, &ids.join(" ")).into_bytes()?)
+    let writer = by_position(record, all)?.with_metadata(IDS, &ids.join(" "));
+    Ok(writer.with_metadata(STEPS, &steps.to_string()).into_bytes()?)
+}
+
+/// A file that does not say has state, so it counts as one step.
+pub fn steps_of_file(bytes: Bytes) -> Result<u64, RecordError> {
+    let reader = Reader::from_bytes(bytes)?;
+    Ok(reader.metadata().get(STEPS).and_then(|steps| steps.parse().ok()).unwrap_or(1))
 }
 
 /// If the model has been loaded with its ids, the state goes by those, so that a layer that has

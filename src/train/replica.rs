@@ -7,8 +7,8 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, GradientCheckpointingStrategy, Int, Tensor};
 
-use super::graph;
-use super::parameters::leaf_like;
+use super::parameters::{self, Parameter, leaf_like};
+use super::statistics::Statistics;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 
@@ -83,10 +83,37 @@ pub fn unshare<M: Module>(model: &M) -> M {
     }
 
     let own = model.valid().train();
+    // A model that is outside the graph has no settings of autodiff to keep.
     match model.devices().first().and_then(|device| device.gradient_checkpointing_strategy()) {
-        Some(strategy) => own.map(&mut Restore(strategy)),
+        Some(strategy) => {
+            let changes = changes_in_training(&own, model);
+            set_trainable(own.map(&mut Restore(strategy)), &changes)
+        }
         None => own,
     }
+}
+
+/// The parameters of `model` that are trained or frozen where those of `original` are not, with
+/// what they should be. Burn forgets what a user's mapper has frozen when it copies or loads.
+pub fn changes_in_training(model: &impl Module, original: &impl Module) -> HashMap<ParamId, bool> {
+    let pairs = parameters::list(model).into_iter().zip(parameters::list(original));
+    let changed = pairs.filter(|(now, before)| now.is_trainable != before.is_trainable);
+    changed.map(|(now, before)| (now.id, before.is_trainable)).collect()
+}
+
+pub fn set_trainable<M: Module>(model: M, flags: &HashMap<ParamId, bool>) -> M {
+    struct Set<'a>(&'a HashMap<ParamId, bool>);
+
+    impl ModuleMapper for Set<'_> {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            match self.0.get(&param.id) {
+                Some(&is_trainable) => param.set_require_grad(is_trainable),
+                None => param,
+            }
+        }
+    }
+
+    if flags.is_empty() { model } else { model.map(&mut Set(flags)) }
 }
 
 /// Whose parameter ids a copy has. An optimizer's state and its groups go by them.
@@ -101,11 +128,10 @@ pub enum Ids {
 /// Gives every rank the values of `source`, in an [unshared](unshare) model.
 pub fn copy<M: Module>(comm: &Communicator, model: M, source: usize, ids: Ids) -> Result<M> {
     compare(comm, &model)?;
-    let mut own = Leaves::default();
-    model.visit(&mut own);
-    let places = comm.broadcast_value(Some(&own.places), source)?;
+    let places = comm.broadcast_value(Some(&places(&model)), source)?;
     let unshared = unshare(&model);
     drop(model);
+    refuse_tied_statistics(comm, &unshared, &places)?;
     let mut copy = Copy { comm, source, ids, places, leaves: Vec::new(), outcome: Ok(()) };
     let model = unshared.map(&mut copy);
     copy.outcome.map(|()| model)
@@ -115,18 +141,34 @@ pub fn copy<M: Module>(comm: &Communicator, model: M, source: usize, ids: Ids) -
 /// not mean one leaf: Burn parts tied parameters when it loads or updates them.
 type Place = (u64, usize);
 
-#[derive(Default)]
-struct Leaves {
-    first: HashMap<u64, usize>,
-    places: Vec<Place>,
+fn places(model: &impl Module) -> Vec<Place> {
+    let mut first = HashMap::new();
+    let all = parameters::list(model).into_iter().zip(parameters::nodes(model)).enumerate();
+    let place = |(at, (parameter, node)): (usize, (Parameter, Option<u64>))| {
+        let id = parameter.id.val();
+        (id, node.map_or(at, |node| *first.entry((id, node)).or_insert(at)))
+    };
+    all.map(place).collect()
 }
 
-impl ModuleVisitor for Leaves {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let at = self.places.len();
-        let first = graph::node(param).map_or(at, |node| *self.first.entry(node).or_insert(at));
-        self.places.push((param.id.val(), first));
+/// Clones of a layer update one set of statistics, but [`unshare`] gives each its own.
+fn refuse_tied_statistics(
+    comm: &Communicator,
+    model: &impl Module,
+    places: &[Place],
+) -> Result<()> {
+    let repeats: Vec<_> = (0..places.len()).filter(|&at| places[at].1 != at).collect();
+    if repeats.is_empty() {
+        return Ok(());
     }
+    let statistics = Statistics::find(model, &parameters::list(model));
+    let Some(&at) = repeats.iter().find(|&&at| statistics.contains(at)) else { return Ok(()) };
+    let paths = parameters::paths(model);
+    Err(comm.invalid(format!(
+        "`{}` and `{}` are clones that share their running statistics: call one layer twice, or \
+         give the clone its own with `valid().train()`",
+        paths[places[at].1], paths[at]
+    )))
 }
 
 struct Copy<'a> {

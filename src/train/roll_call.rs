@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::communicator::Communicator;
-use crate::element::ReduceOperation::Max;
+use crate::communicator::{Buffer, Communicator};
+use crate::element::{DataType, ReduceOperation::Max};
 use crate::error::{CollectiveError, Result};
+use crate::signature::{Collective, Signature};
 
 /// What one rank says. Each flag is 0 or 1.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -47,7 +48,9 @@ pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
     // An all-gather would connect every pair of ranks.
     let mut all = vec![Report::zeroed(); comm.size()];
     all[comm.rank()] = own;
-    comm.all_reduce(bytemuck::cast_slice_mut::<_, u64>(&mut all), Max)?;
+    let signature = Signature::new(Collective::RollCall).on(DataType::U64, &[]).with_op(Max);
+    let words = bytemuck::cast_slice_mut::<_, u64>(&mut all);
+    words.lend(comm, |view| comm.all_reduce_fused(signature, view))?;
 
     let total: f64 = all.iter().map(|report| report.weight).sum();
     let verdict = if all.iter().any(|report| report.buckets != own.buckets) {

@@ -126,14 +126,16 @@ impl Round {
             if tally.verdict != Verdict::Step {
                 return Ok(Vec::new());
             }
-            let factor = match accumulation {
-                Accumulation::Mean => unit / tally.mean_weight,
+            let divisor = match accumulation {
+                Accumulation::Mean => tally.mean_weight,
                 #[cfg(feature = "train")]
-                Accumulation::Sum => unit,
+                Accumulation::Sum => 1.0,
             };
+            let factor = unit / divisor;
+            let is_own_mean = tally.is_even && divisor == tally.mean_weight;
             let parameters = || buckets.members[index].iter().map(|&at| &buckets.parameters[at]);
             let terms = own.into_iter().zip(parameters()).map(|(gradient, parameter)| {
-                let dtype = on_wire(parameter.dtype, wire, tally.is_even);
+                let dtype = on_wire(parameter.dtype, wire, is_own_mean);
                 match gradient {
                     Some(gradient) => cast(scale(gradient, factor), dtype),
                     None => Tensor::zeros([parameter.length()], (&parameter.device, dtype)),
@@ -177,11 +179,11 @@ impl Round {
     }
 }
 
-/// The type in which gradients of `dtype` travel.
-fn on_wire(dtype: DType, narrower: Option<DType>, is_even: bool) -> DType {
+/// The type in which gradients of `dtype` travel, where each rank's term may be its own mean.
+fn on_wire(dtype: DType, narrower: Option<DType>, is_own_mean: bool) -> DType {
     match dtype {
-        // A rank with more than its share has terms above the mean, which f16 may not hold.
-        DType::F16 if !is_even => DType::F32,
+        // Any other term can be more than f16 holds, though the result is not.
+        DType::F16 if !is_own_mean => DType::F32,
         _ => narrower.filter(|narrower| narrower.size() < dtype.size()).unwrap_or(dtype),
     }
 }

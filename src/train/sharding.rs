@@ -14,7 +14,8 @@ use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::signature::{Collective, Signature, digest};
 
-/// Divides a data set among the ranks, with no sample dropped or repeated.
+/// Divides a data set among the ranks, with no sample dropped or repeated. The parts differ in
+/// length by one at most.
 ///
 /// ```
 /// # let comm = burn_ccl::Communicator::from_env()?;
@@ -48,8 +49,7 @@ impl Sharding {
         })
     }
 
-    /// This rank's samples, from a shuffle of the whole set that is new in each epoch. The ranks'
-    /// parts differ in length by one at most.
+    /// This rank's samples, from a shuffle of the whole set that is new in each epoch.
     pub fn indices(&self, epoch: usize) -> Vec<usize> {
         let mut order = Vec::from_iter(0..self.samples);
         order.shuffle(&mut Pcg64Mcg::seed_from_u64(digest([self.seed, epoch as u64])));
@@ -71,7 +71,8 @@ impl Sharding {
     }
 
     /// A loader over this rank's samples of `dataset`, which are new [`indices`](Self::indices) in
-    /// each pass over it. `build` makes it, and need not shuffle.
+    /// each pass over it. So all ranks make the same passes, one at a time. `build` makes the loader,
+    /// and need not shuffle.
     ///
     /// This is the fastest way to load, and suits every model, the `Learner`, and workers.
     ///
@@ -103,19 +104,17 @@ impl Sharding {
         loader::draw(dataset, move |epoch| sharding.indices(epoch), build)
     }
 
-    /// This rank's part of a loader over the whole set, which all ranks have built with one seed.
+    /// This rank's part of a loader over the whole set. A loader can only be cut, so the part is
+    /// one range of the set in every epoch, and the loader's own shuffle reorders it.
     ///
-    /// Each rank runs the whole loader and keeps every n-th batch, so
-    /// [`build_loader`](Self::build_loader) is faster. A loader with workers has no fixed order, and
-    /// is cut into ranges of the set. [`DataParallel`](super::DataParallel) refuses to take running
-    /// statistics from those.
+    /// [`DataParallel`](super::DataParallel) refuses to train running statistics on such batches,
+    /// which [`build_loader`](Self::build_loader) draws from the whole set.
     ///
     /// # Panics
     ///
     /// If `loader` does not have the number of samples that this was made for.
     pub fn loader<O: 'static>(&self, loader: &dyn DataLoader<O>) -> Arc<dyn DataLoader<O>> {
         assert_eq!(loader.num_items(), self.samples, "the loader is not the one that was sharded");
-        let copy = || loader.slice(0, self.samples);
-        loader::divide(copy(), self.rank, self.size, copy)
+        loader::cut(loader, self.rank, self.size)
     }
 }

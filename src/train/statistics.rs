@@ -99,6 +99,12 @@ impl Snapshot {
     }
 
     /// Waits for the device.
+    pub fn is_finite(&self) -> bool {
+        // Only a finite number less itself is zero.
+        !self.differs_from(self)
+    }
+
+    /// Waits for the device.
     pub fn differs_from(&self, other: &Self) -> bool {
         let gaps = self.0.iter().zip(&other.0).filter(|(own, _)| own.dims() != [0]);
         let gaps =

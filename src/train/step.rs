@@ -53,7 +53,8 @@ impl Step {
             if !mean.is_tracked() {
                 return GradientsParams::new();
             }
-            GradientsParams::from_grads(weighting::with_weight(weight, || mean.backward()), model)
+            let (gradients, _) = weighting::with_weight(weight, || mean.backward());
+            GradientsParams::from_grads(gradients, model)
         });
     }
 

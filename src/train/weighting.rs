@@ -26,8 +26,8 @@ pub fn set_group(group: u64) {
     GROUP.set(Some(group));
 }
 
-/// Runs the backward pass of a batch.
-pub fn with_weight<T>(weight: f64, backward: impl FnOnce() -> T) -> T {
+/// Runs the backward pass of a batch, and also returns the weight that it has ended with.
+pub fn with_weight<T>(weight: f64, backward: impl FnOnce() -> T) -> (T, f64) {
     struct Reset;
 
     impl Drop for Reset {
@@ -38,7 +38,13 @@ pub fn with_weight<T>(weight: f64, backward: impl FnOnce() -> T) -> T {
 
     let _reset = Reset;
     WEIGHT.set(Some(weight));
-    backward()
+    (backward(), WEIGHT.get().unwrap_or(weight))
+}
+
+/// Does nothing outside [`with_weight`].
+#[cfg(feature = "train")]
+pub fn change_weight(weight: f64) {
+    WEIGHT.set(WEIGHT.get().map(|_| weight));
 }
 
 /// Whether backward passes of the group have met without their weights, since this was last asked.

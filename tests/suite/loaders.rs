@@ -6,15 +6,14 @@ use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
 use burn::data::dataset::{Dataset, InMemDataset};
 use burn::module::Module;
 use burn::nn::{BatchNorm, BatchNormConfig};
+use burn_ccl::Communicator;
 use burn_ccl::train::{DataParallel, Sharding};
 
 use crate::harness::{Links, assert_mentions, device, on_each};
 use crate::models::{FEATURES, Unbatched, rows};
 
-const BATCH: usize = 7;
-
 fn builder(workers: usize) -> DataLoaderBuilder<usize, Vec<usize>> {
-    DataLoaderBuilder::new(Unbatched).batch_size(BATCH).num_workers(workers)
+    DataLoaderBuilder::new(Unbatched).batch_size(7).num_workers(workers)
 }
 
 fn data(samples: usize) -> Arc<InMemDataset<usize>> {
@@ -39,30 +38,27 @@ fn sorted(mut samples: Vec<usize>) -> Vec<usize> {
 
 #[test]
 fn shards_cover_the_data_once_and_change_each_epoch() {
-    // For each way: how far the parts' lengths may be apart, and whether they come from all over.
-    let ways = [(1, true), (1, true), (1, true), (BATCH, true), (1, false)];
     for (size, samples) in [(1, 5), (3, 100), (2, 28), (4, 2), (5, 0)] {
         let data = data(samples);
         let ranks = on_each(Links::Threads, size, |comm| {
             let sharding = Sharding::new(&comm, samples, comm.rank() as u64).unwrap();
             let built = sharding.build_loader(data.clone(), |own| builder(2).build(own));
-            let [dealt, cut] = [0, 2]
-                .map(|workers| sharding.loader(&*builder(workers).shuffle(1).build(data.clone())));
+            let cut = sharding.loader(&*builder(0).shuffle(1).build(data.clone()));
             [0, 1].map(|epoch| {
                 let selected = sharding.dataset(&data, epoch).iter().map(Result::unwrap).collect();
-                [sharding.indices(epoch), selected, load(&*built), load(&*dealt), load(&*cut)]
+                [sharding.indices(epoch), selected, load(&*built), load(&*cut)]
             })
         });
-        for (way, (spread, is_mixed)) in ways.into_iter().enumerate() {
+        for (way, is_from_the_whole_set) in [true, true, true, false].into_iter().enumerate() {
             for epoch in 0..2 {
                 let parts: Vec<_> = ranks.iter().map(|rank| rank[epoch][way].clone()).collect();
                 assert_eq!(sorted(parts.concat()), (0..samples).collect::<Vec<_>>());
-                assert!(parts.iter().all(|part| part.len().abs_diff(parts[0].len()) <= spread));
+                assert!(parts.iter().all(|part| part.len().abs_diff(samples / size) <= 1));
             }
             if samples == 100 {
                 let [first, second] = [0, 1].map(|epoch| ranks[0][epoch][way].clone());
                 assert_ne!(first, second);
-                assert_eq!(sorted(first) != sorted(second), is_mixed, "way {way}");
+                assert_eq!(sorted(first) != sorted(second), is_from_the_whole_set, "way {way}");
             }
         }
     }
@@ -87,16 +83,29 @@ fn parts_can_be_sliced_further() {
 }
 
 #[test]
+fn a_pass_does_not_go_on_with_another_epochs_samples() {
+    let sharding = Sharding::new(&Communicator::threads(1).unwrap()[0], 100, 0).unwrap();
+    let loader = sharding.build_loader(data(100), |own| builder(0).build(own));
+    let mut first = loader.iter();
+    assert!(first.next().unwrap().is_ok());
+    assert_eq!(load(&*loader), sharding.indices(1));
+    assert!(first.next().unwrap().unwrap_err().to_string().contains("another pass"));
+}
+
+#[test]
 fn running_statistics_are_not_taken_from_ranges_of_the_data() {
-    for (workers, is_frozen, is_refused) in [(2, false, true), (2, true, false), (0, false, false)]
-    {
+    for (is_cut, is_frozen) in [(true, false), (true, true), (false, false)] {
         let outcomes = on_each(Links::Threads, 2, |comm| {
             let mut norm = BatchNormConfig::new(FEATURES).init(&device().autodiff());
             if is_frozen {
                 norm = norm.freeze();
             }
             let (mut parallel, norm) = DataParallel::new(&comm, norm)?;
-            let part = Sharding::new(&comm, 28, 0)?.loader(&*builder(workers).build(data(28)));
+            let sharding = Sharding::new(&comm, 28, 0)?;
+            let part = match is_cut {
+                true => sharding.loader(&*builder(0).build(data(28))),
+                false => sharding.build_loader(data(28), |own| builder(0).build(own)),
+            };
             let mut batches = part.iter().map(Result::unwrap);
             let loss = |norm: &BatchNorm, batch: Vec<usize>| {
                 (norm.forward(rows(&batch, &device().autodiff())).mean(), batch.len())
@@ -105,8 +114,8 @@ fn running_statistics_are_not_taken_from_ranges_of_the_data() {
             Ok(())
         });
         for outcome in outcomes {
-            match is_refused {
-                true => assert_mentions(&outcome, &["workers", "`Sharding::build_loader`"]),
+            match is_cut && !is_frozen {
+                true => assert_mentions(&outcome, &["one range", "`Sharding::build_loader`"]),
                 false => outcome.unwrap(),
             }
         }

@@ -11,6 +11,7 @@ mod generator;
 mod harness;
 mod joining;
 mod learner;
+mod learner_batches;
 mod loaders;
 mod mistakes;
 mod models;

@@ -1,9 +1,9 @@
 //! Replicas that could drift apart: they do not, or it is an error that says where.
 
 use burn::module::{Lora, Module, Param, ParamId};
-use burn::nn::{DropoutConfig, LinearConfig};
+use burn::nn::{BatchNormConfig, DropoutConfig, LinearConfig};
 use burn::optim::{AdamConfig, GradientsParams, SgdConfig};
-use burn::tensor::{Bytes, Device, Int, Tensor};
+use burn::tensor::{Bytes, DType, Device, Int, Tensor};
 use burn_ccl::train::{DataParallel, Elastic};
 use burn_ccl::{CollectiveError, Communicator};
 
@@ -79,7 +79,10 @@ struct Mixed {
 fn ranks_on_different_devices_agree_and_integers_are_compared_too() {
     let outcomes = on_each(Links::Threads, 2, |comm| {
         let device = if comm.rank() == 0 { Device::flex() } else { device() }.autodiff();
-        let counts = |last| Tensor::from_data([1, 2, last], (&device, burn::tensor::DType::I32));
+        let counts = |last: i32| {
+            let values: Vec<_> = (0..50_000).chain([last]).collect();
+            Tensor::from_data(&values[..], (&device, DType::I32))
+        };
         let model =
             Mixed { net: Mlp::new(&device), counts: Param::initialized(ParamId::new(), counts(3)) };
         let (mut parallel, mut model) = DataParallel::new(&comm, model).unwrap();
@@ -154,6 +157,33 @@ fn late_parameters_take_no_step_until_they_are_synchronized() {
         run(false).iter().for_each(|it| assert_mentions(it, &[name, "rank 2", "synchronize"]));
         let ranks: Vec<_> = run(true).into_iter().map(Result::unwrap).collect();
         assert_agree(&ranks, &ranks[0], 0.0);
+    }
+}
+
+#[test]
+fn a_copy_keeps_what_a_mapper_has_frozen_or_thawed() {
+    on_each(Links::Threads, 2, |comm| {
+        let mut model = Mlp::new(&device().autodiff());
+        let [frozen, thawed] = [0, 1].map(|at| model.layers[at].weight.clone());
+        model.layers[0].weight = frozen.map(|weight| weight.set_require_grad(false));
+        model.layers[1].weight = thawed.set_require_grad(false).map(Tensor::require_grad);
+        let (_, model) = DataParallel::new(&comm, model).unwrap();
+        assert_eq!([0, 1].map(|at| model.layers[at].weight.is_require_grad()), [false, true]);
+    });
+}
+
+#[test]
+fn clones_that_share_running_statistics_are_not_parted() {
+    for is_shared in [true, false] {
+        on_each(Links::Threads, 2, |comm| {
+            let norm = BatchNormConfig::new(2).init(&device().autodiff());
+            let twin = if is_shared { norm.clone() } else { norm.valid().train() };
+            let outcome = DataParallel::new(&comm, vec![norm, twin]);
+            match is_shared {
+                true => assert_mentions(&outcome, &["`0.running_mean` and `1.running_mean`"]),
+                false => assert!(outcome.is_ok()),
+            }
+        });
     }
 }
 

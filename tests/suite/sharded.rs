@@ -179,3 +179,28 @@ fn stored_shares_still_load() {
     });
     assert_agree(&ranks, &weights(&step(&model)), 10.0 * tolerance());
 }
+
+#[test]
+fn the_all_gather_does_not_hide_ranks_that_have_parted() {
+    let folder = tempfile::tempdir().unwrap();
+    for (has_old_weights, words) in [(true, "replicas differ"), (false, "taken 2 steps")] {
+        let outcomes = on_each(Links::Threads, 2, |comm| {
+            let (_, mut model) = DataParallel::new(&comm, Mlp::new(&device().autodiff()))?;
+            let (old, path) = (model.clone(), folder.path().join("state"));
+            let mut sharded = ShardedOptimizer::new(&comm, &adam_config())?;
+            for step in 0..5 {
+                if step == 2 {
+                    sharded.save(&path)?;
+                }
+                model = sharded.step(0.1, model.clone(), gradients(&model)).unwrap();
+            }
+            match comm.rank() {
+                1 if has_old_weights => model = old,
+                1 => sharded = sharded.load(&path)?,
+                _ => {}
+            }
+            sharded.step(0.1, model.clone(), gradients(&model))
+        });
+        outcomes.iter().for_each(|outcome| assert_mentions(outcome, &["rank 1", words]));
+    }
+}

@@ -10,6 +10,7 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::optim::SgdConfig;
 use burn::tensor::{Int, Tensor};
+use burn::train::logger::FileMetricLogger;
 use burn::train::metric::store::{Aggregate, Direction, Split};
 use burn::train::metric::{
     AccuracyMetric, Adaptor, AurocMetric, ClassReduction, FBetaScoreMetric, LossMetric,
@@ -276,4 +277,42 @@ fn training_figures_of_unknown_outputs_are_joined_or_withheld() {
         let error = launch(training.data_parallel(&comm, &group), start.clone()).error.unwrap();
         assert!(error.to_string().contains("as a validation metric"), "{error}");
     });
+}
+
+#[test]
+fn a_run_that_is_interrupted_before_its_first_batch_ends_without_a_panic() {
+    let folder = tempfile::tempdir().unwrap();
+    on_each(Links::Threads, 2, |comm| {
+        let training = training!(&folder, builder(4).build(data(16)), builder(4).build(data(4)));
+        if comm.rank() == 1 {
+            training.interrupter().stop(None);
+        }
+        let result = launch(training.data_parallel(&comm, &folder), Classifier::new(false, 0.5));
+        assert!(result.interrupted.is_some() && result.error.is_none());
+    });
+    device().sync().unwrap();
+}
+
+#[test]
+fn only_rank_0_writes_to_a_logger_of_the_users() {
+    let [folder, first, second] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let loader = || builder(4).build(data(16));
+    let logger = |rank: usize| FileMetricLogger::new([&first, &second][rank]);
+    on_each(Links::Threads, 2, |comm| {
+        let training =
+            training!(&folder, loader(), loader()).with_metric_logger(logger(comm.rank()));
+        let result = launch(training.data_parallel(&comm, &folder), Classifier::new(false, 0.5));
+        assert!(result.error.is_none());
+    });
+    assert_same_figures(first.path(), folder.path(), "train", &MEANS);
+    assert_eq!(std::fs::read_dir(&second).unwrap().count(), 0);
+
+    on_each(Links::Threads, 2, |comm| {
+        let training =
+            training!(&folder, loader(), loader()).with_metric_logger(logger(comm.rank()));
+        let model = Opaque { inner: Classifier::new(false, 0.5) };
+        let error = launch(training.data_parallel(&comm, &folder), model).error.unwrap();
+        assert!(error.to_string().contains("on rank 0 only"), "{error}");
+    });
+    device().sync().unwrap();
 }

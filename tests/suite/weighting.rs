@@ -80,6 +80,41 @@ fn a_batch_of_no_samples_leaves_the_running_statistics_alone() {
     }
 }
 
+#[test]
+fn statistics_survive_a_failed_step_and_are_not_taken_from_an_earlier_empty_batch() {
+    let new = || BatchNormConfig::new(FEATURES).init(&device().autodiff());
+    let forward = |norm: &BatchNorm, factor: f32| {
+        norm.forward(rows(&[0, 1], &device().autodiff()) * factor).tanh().mean()
+    };
+    on_each(Links::Threads, 2, |comm| {
+        let (mut parallel, norm) = DataParallel::new(&comm, new()).unwrap();
+        if comm.rank() == 0 {
+            let outcome = parallel.step(&norm, Some(()), |norm, ()| (forward(norm, 1.0), 2));
+            assert_mentions(&outcome, &["rank 1", "finished"]);
+            assert_eq!(weights(&norm.valid()), weights(&new()));
+        }
+    });
+    on_each(Links::Threads, 2, |comm| {
+        let (mut parallel, norm) = DataParallel::new(&comm, new()).unwrap();
+        let batches = [(1.0, 2), (f32::NAN, 0)].map(|(factor, samples)| {
+            (GradientsParams::from_grads(forward(&norm, factor).backward(), &norm), samples)
+        });
+        assert_mentions(&parallel.average(&norm, batches), &["no samples", "`step`"]);
+    });
+}
+
+#[test]
+fn a_rank_without_a_batch_is_named_as_why_a_gather_fails() {
+    let outcomes = on_each(Links::Threads, 2, |comm| {
+        let (mut parallel, model) = DataParallel::new(&comm, Mlp::new(&device().autodiff()))?;
+        match comm.rank() {
+            0 => comm.differentiable().all_gather(features(&model, &[0]), 0).map(drop),
+            _ => parallel.average(&model, []).map(drop),
+        }
+    });
+    outcomes.iter().for_each(|it| assert_mentions(it, &["samples on every rank in every step"]));
+}
+
 /// A loss in which each of the `own` samples is set against `all`.
 fn contrastive(own: Tensor<2>, all: Tensor<2>) -> Tensor<1> {
     own.matmul(all.transpose()).exp().sum_dim(1).log().mean()

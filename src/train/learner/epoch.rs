@@ -2,18 +2,19 @@
 
 use burn::data::dataloader::{DataLoader, Progress};
 use burn::tensor::Device;
-use burn::train::metric::store::{Aggregate, Split};
 use burn::train::{
     EventProcessorTraining, InferenceStep, Interrupter, LearnerEvent, LearnerModel, TrainOutput,
     TrainStep, TrainingComponents, TrainingItem,
 };
 use serde::{Deserialize, Serialize};
 
+use super::division::Division;
 use super::metrics::GroupMetrics;
 use super::outputs::{self, Portable};
 use super::replica::Replica;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
+use crate::signature::{Collective, Signature};
 use crate::train::round::Accumulation;
 use crate::train::step::Step;
 use crate::train::weighting;
@@ -25,6 +26,8 @@ const MOST_SHARED_ELEMENTS: usize = 1 << 20;
 pub struct Epochs<'a, M: LearnerModel> {
     pub comm: &'a Communicator,
     pub metrics: &'a GroupMetrics,
+    /// Set where the user's own logger would write beside rank 0's. It then gets no events.
+    pub is_muted: bool,
     pub components: TrainingComponents<M>,
     pub replica: Replica<M>,
     /// Without autodiff.
@@ -37,7 +40,7 @@ pub struct Epochs<'a, M: LearnerModel> {
 #[derive(Serialize, Deserialize)]
 struct Share {
     samples: usize,
-    is_last: bool,
+    weight: f64,
     is_interrupted: bool,
     output: Option<Portable>,
 }
@@ -61,43 +64,49 @@ fn batches<B>(
 
 impl<M: LearnerModel> Epochs<'_, M> {
     /// Goes as Burn's own loop does, with one batch of each rank as one batch of the group.
-    pub fn train(
-        &mut self,
-        loader: &dyn DataLoader<<M as TrainStep>::Input>,
-        epoch: usize,
-    ) -> Result<()> {
-        let total_items = loader.num_items();
-        self.report(LearnerEvent::StartSplit { epoch_number: epoch, total_items });
-        let mut batches = batches(loader, self.components.interrupter.clone());
+    pub fn train(&mut self, data: &Division<<M as TrainStep>::Input>, epoch: usize) -> Result<()> {
+        let (first, stride, total_items) = match data.takes_turns {
+            true => (self.comm.rank(), self.comm.size(), data.loader.num_items()),
+            false => (0, 1, self.comm.all_gather_value(&data.loader.num_items())?.iter().sum()),
+        };
+        let all_batches = batches(&*data.loader, self.components.interrupter.clone());
+        let mut batches = all_batches.skip(first).step_by(stride);
         let accumulation = self.components.grad_accumulation.unwrap_or(1);
-        let (mut progress, mut seen) = (Progress::new(0, total_items, None), 0);
+        self.report(LearnerEvent::StartSplit { epoch_number: epoch, total_items });
+
+        let mut progress = Progress::new(0, total_items, Some("items".into()));
+        // This rank's fraction of each batch of the group that its metrics have seen.
+        let mut fractions = Vec::new();
         let mut open = None;
         for iteration in 1.. {
             let Replica { parallel, model, .. } = &mut self.replica;
             let mut step = open.take().unwrap_or_else(|| parallel.open(model, Accumulation::Sum));
-            let (mut own, mut samples) = (None, 0);
-            if let Some((batch, count, now)) = batches.next() {
-                own = Some(weighting::with_weight(count as f64, || TrainStep::step(model, batch)));
-                (samples, progress, seen) = (count, now, seen + count);
+            let (mut own, mut samples, mut weight) = (None, 0, 0.0);
+            if let Some((batch, count, _)) = batches.next() {
+                let output;
+                (output, weight) =
+                    weighting::with_weight(count as f64, || TrainStep::step(model, batch));
+                (own, samples) = (Some(output), count);
             }
-            let all =
-                self.exchange(own.as_ref(), samples, samples == 0 || progress.is_completed())?;
-            let total: usize = all.iter().map(|share| share.samples).sum();
+            let all = self.exchange(own.as_ref(), samples, weight)?;
             let is_interrupted = all.iter().any(|share| share.is_interrupted);
             if is_interrupted {
                 self.replica.parallel.stop();
             }
-            if is_interrupted || total == 0 {
+            if is_interrupted || all.iter().all(|share| share.samples == 0) {
                 self.close(step)?;
                 break;
             }
 
+            progress.items_processed += all.iter().map(|share| share.samples).sum::<usize>();
+            let total: f64 = all.iter().map(|share| share.weight).sum();
+            let of_total = |part: f64| if part == 0.0 { 0.0 } else { part / total };
             let (gradients, item) = own.map(|own| (own.grads, own.item)).unzip();
             if let Some(gradients) = gradients {
-                let weight = (samples * self.comm.size()) as f64 / total as f64;
+                let weight = of_total(weight * self.comm.size() as f64);
                 step.add(&self.replica.model, weight, || gradients);
             }
-            if iteration % accumulation == 0 || all.iter().all(|share| share.is_last) {
+            if iteration % accumulation == 0 || progress.is_completed() {
                 self.close(step)?;
             } else {
                 open = Some(step);
@@ -106,17 +115,17 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 let rate = Some(self.replica.learner.lr_current());
                 let item = TrainingItem::new(item, progress.clone(), Some(iteration), rate);
                 self.report(LearnerEvent::ProcessedItem(item));
+                fractions.push(of_total(weight));
             }
         }
 
-        let has_own_figures = self.shares_outputs == Some(false);
         // Some of Burn's metrics panic at the end of a split in which they have seen nothing.
-        if seen > 0 || self.shares_outputs == Some(true) || self.comm.rank() == 0 {
+        if !fractions.is_empty() {
             self.report(LearnerEvent::EndSplit(epoch));
         }
         self.flush();
-        if has_own_figures {
-            self.metrics.join(self.comm, seen)?;
+        if self.shares_outputs == Some(false) {
+            self.metrics.join(self.comm, &fractions)?;
         }
         self.metrics.release();
         Ok(())
@@ -126,8 +135,11 @@ impl<M: LearnerModel> Epochs<'_, M> {
         &mut self,
         own: Option<&TrainOutput<<M as TrainStep>::Output>>,
         samples: usize,
-        is_last: bool,
+        weight: f64,
     ) -> Result<Vec<Share>> {
+        if !(0.0..f64::INFINITY).contains(&weight) {
+            return Err(self.comm.invalid(format!("it gives its batch the weight {weight}")));
+        }
         let most_elements = match self.shares_outputs {
             None => MOST_SHARED_ELEMENTS / self.comm.size(),
             Some(_) => usize::MAX,
@@ -140,10 +152,15 @@ impl<M: LearnerModel> Epochs<'_, M> {
             None => None,
         };
         let is_interrupted = self.components.interrupter.should_stop();
-        let all =
-            self.comm.all_gather_value(&Share { samples, is_last, is_interrupted, output })?;
+        let own = Share { samples, weight, is_interrupted, output };
+        let all = self.comm.share(Signature::new(Collective::RollCall), &own)?;
         let has_output = |share: &Share| share.samples == 0 || share.output.is_some();
-        self.shares_outputs.get_or_insert(all.iter().all(has_output));
+        if !*self.shares_outputs.get_or_insert(all.iter().all(has_output)) && self.is_muted {
+            return Err(self.comm.invalid(
+                "it has a metric logger of its own, which would get figures of its batches alone: \
+                 call `with_metric_logger` on rank 0 only",
+            ));
+        }
         Ok(all)
     }
 
@@ -156,7 +173,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         if self.shares_outputs == Some(false) {
             return own.into_iter().collect();
         }
-        let parts = all.into_iter().filter_map(|share| Some((share.samples, share.output?)));
+        let parts = all.into_iter().filter_map(|share| Some((share.weight, share.output?)));
         outputs::join(&parts.collect::<Vec<_>>(), &self.device)
     }
 
@@ -170,15 +187,22 @@ impl<M: LearnerModel> Epochs<'_, M> {
     /// Every rank takes the whole set, so that every metric is that of one process.
     pub fn validate(&mut self, loader: &dyn DataLoader<<M as InferenceStep>::Input>, epoch: usize) {
         let TrainingComponents { interrupter, event_processor, .. } = &mut self.components;
-        let mut report = |event| interrupter.fail_on_error(event_processor.process_valid(event));
+        let mut report = |event| {
+            if !self.is_muted {
+                interrupter.fail_on_error(event_processor.process_valid(event));
+            }
+        };
         report(LearnerEvent::StartSplit { epoch_number: epoch, total_items: loader.num_items() });
-        let model = self.replica.model.valid();
-        for ((batch, _, progress), iteration) in batches(loader, interrupter.clone()).zip(1..) {
+        let (model, mut iteration) = (self.replica.model.valid(), 0);
+        for (batch, _, progress) in batches(loader, interrupter.clone()) {
+            iteration += 1;
             let output = InferenceStep::step(&model, batch);
             let item = TrainingItem::new(output, progress, Some(iteration), None);
             report(LearnerEvent::ProcessedItem(item));
         }
-        report(LearnerEvent::EndSplit(epoch));
+        if iteration > 0 {
+            report(LearnerEvent::EndSplit(epoch));
+        }
         self.report(LearnerEvent::EndEpoch(epoch));
         self.flush();
         self.metrics.release();
@@ -186,7 +210,9 @@ impl<M: LearnerModel> Epochs<'_, M> {
 
     fn report(&mut self, event: LearnerEvent<<M as TrainStep>::Output>) {
         let TrainingComponents { interrupter, event_processor, .. } = &mut self.components;
-        interrupter.fail_on_error(event_processor.process_train(event));
+        if !self.is_muted {
+            interrupter.fail_on_error(event_processor.process_train(event));
+        }
     }
 
     fn flush(&mut self) {
@@ -194,6 +220,6 @@ impl<M: LearnerModel> Epochs<'_, M> {
             &mut self.components;
         // Events pass through two threads. A flush waits for the first, and a query for the second.
         interrupter.fail_on_error(event_processor.flush());
-        event_store.find_metric("", 0, Aggregate::Mean, &Split::Train);
+        self.metrics.is_first(event_store);
     }
 }

@@ -1,17 +1,16 @@
 //! A metric logger that joins the ranks' training figures, where their outputs cannot be joined.
 //!
-//! Checkpointing, early stopping and the summary all read an epoch's final figure. That can be
-//! worked out from the ranks' own only if it is a mean over the batches.
+//! Checkpointing, early stopping and the summary all read an epoch's final figure.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use burn::train::logger::MetricLogger;
-use burn::train::metric::store::{EpochSummary, MetricsUpdate, Split};
+use burn::train::metric::store::{Aggregate, EpochSummary, EventStoreClient, MetricsUpdate, Split};
 use burn::train::metric::{MetricDefinition, MetricEntry, MetricId, NumericEntry};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+use super::figure::Figure;
 use crate::communicator::Communicator;
 use crate::error::Result;
 
@@ -24,30 +23,14 @@ struct State {
     /// Each update is held until the next, since the last one of a split has the final figures.
     update: Option<(MetricsUpdate, usize, Split)>,
     summary: Option<EpochSummary>,
-    /// Over the batches of the split so far.
-    sums: HashMap<MetricId, Sums>,
+    /// Of the split so far.
+    batches: HashMap<MetricId, Vec<NumericEntry>>,
+    /// How often a figure has been asked for.
+    reads: usize,
     /// The training metrics that have no figure.
     withheld: HashSet<String>,
     /// One of those, once something has tried to go by it.
     misread: Option<String>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Sums {
-    batches: usize,
-    count: usize,
-    values: f64,
-    logarithms: f64,
-}
-
-/// One rank's figure for an epoch.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Figure {
-    value: f64,
-    weight: f64,
-    is_arithmetic_mean: bool,
-    /// As perplexity is.
-    is_geometric_mean: bool,
 }
 
 impl GroupMetrics {
@@ -57,30 +40,41 @@ impl GroupMetrics {
             names: HashMap::new(),
             update: None,
             summary: None,
-            sums: HashMap::new(),
+            batches: HashMap::new(),
+            reads: 0,
             withheld: HashSet::new(),
             misread: None,
         })))
     }
 
+    /// Whether `store` reads its figures from this, and not from a logger of the user's. It answers
+    /// once it has logged all that it has been sent.
+    pub fn is_first(&self, store: &EventStoreClient) -> bool {
+        let before = self.0.lock().reads;
+        store.find_metric("", 0, Aggregate::Mean, &Split::Train);
+        self.0.lock().reads > before
+    }
+
     /// Replaces the final figures by the group's, once all of the split's events have been logged.
-    /// This rank has seen `samples` in it.
-    pub fn join(&self, comm: &Communicator, samples: usize) -> Result<()> {
-        let State { names, update, sums, withheld, .. } = &mut *self.0.lock();
+    /// Each of this rank's batches was that fraction of the group's.
+    pub fn join(&self, comm: &Communicator, fractions: &[f64]) -> Result<()> {
+        let State { names, update, batches, withheld, .. } = &mut *self.0.lock();
         let finals = update.iter_mut().flat_map(|held| &mut held.0.entries_numeric);
         let mut own = BTreeMap::new();
         let mut entries = Vec::new();
         for entry in finals.map(|update| &mut update.entry) {
-            if let Some((name, last)) = names.get(&entry.metric_id).zip(parse(entry)) {
-                let sums = sums.get(&entry.metric_id).copied().unwrap_or_default();
-                own.insert(name.clone(), sums.figure(&last, samples));
+            // Burn's metrics of the machine are not about the data.
+            let name = names.get(&entry.metric_id).filter(|name| !name.starts_with("CPU "));
+            if let Some((name, last)) = name.zip(parse(entry)) {
+                let batches = batches.get(&entry.metric_id).map_or(&[][..], Vec::as_slice);
+                own.insert(name.clone(), Figure::new(batches, &last, fractions));
                 entries.push((name, entry));
             }
         }
         let all = comm.all_gather_value(&own)?;
         for (name, entry) in entries {
             let figures: Vec<_> = all.iter().filter_map(|rank| rank.get(name).copied()).collect();
-            let joined = join_figures(&figures).unwrap_or_else(|| {
+            let joined = Figure::join(&figures).unwrap_or_else(|| {
                 if withheld.insert(name.clone()) {
                     tracing::warn!("{}; it is logged as NaN", refusal(name));
                 }
@@ -100,7 +94,7 @@ impl GroupMetrics {
         if let Some(summary) = state.summary.take() {
             state.logger.log_epoch_summary(summary);
         }
-        state.sums.clear();
+        state.batches.clear();
     }
 
     /// Fails if checkpointing or early stopping has asked for a figure that there is not.
@@ -121,56 +115,6 @@ fn parse(entry: &MetricEntry) -> Option<NumericEntry> {
     NumericEntry::deserialize(&entry.serialized_entry.serialized).ok()
 }
 
-impl Sums {
-    fn add(&mut self, batch: &NumericEntry) {
-        let count = match batch {
-            NumericEntry::Aggregated { count: 0, .. } => return,
-            NumericEntry::Aggregated { count, .. } => *count,
-            _ => 1,
-        };
-        self.batches += 1;
-        self.count += count;
-        self.values += batch.current() * count as f64;
-        self.logarithms += batch.current().ln() * count as f64;
-    }
-
-    fn figure(mut self, last: &NumericEntry, samples: usize) -> Figure {
-        let has_batches = self.batches > 0;
-        // Without a final entry, Burn takes the mean of all lines.
-        let value = match last {
-            NumericEntry::Final(value) => *value,
-            _ => {
-                self.add(last);
-                self.values / self.count as f64
-            }
-        };
-        let is_near = |mean: f64| {
-            let is_lost = !mean.is_finite() && !value.is_finite();
-            has_batches && (is_lost || (mean - value).abs() <= 1e-6 * value.abs())
-        };
-        Figure {
-            value,
-            // A loss counts each batch once, whatever its size.
-            weight: if self.count == self.batches { samples } else { self.count } as f64,
-            is_arithmetic_mean: is_near(self.values / self.count as f64),
-            is_geometric_mean: is_near((self.logarithms / self.count as f64).exp()),
-        }
-    }
-}
-
-fn join_figures(figures: &[Figure]) -> Option<f64> {
-    let total: f64 = figures.iter().map(|figure| figure.weight).sum();
-    let mean_of = |map: fn(f64) -> f64| {
-        figures.iter().map(|figure| map(figure.value) * figure.weight / total).sum::<f64>()
-    };
-    match figures {
-        [only] => Some(only.value),
-        _ if figures.iter().all(|figure| figure.is_arithmetic_mean) => Some(mean_of(|it| it)),
-        _ if figures.iter().all(|figure| figure.is_geometric_mean) => Some(mean_of(f64::ln).exp()),
-        _ => None,
-    }
-}
-
 impl MetricLogger for GroupMetrics {
     fn log(&mut self, update: MetricsUpdate, epoch: usize, split: &Split) {
         let state = &mut *self.0.lock();
@@ -180,7 +124,7 @@ impl MetricLogger for GroupMetrics {
         };
         for entry in batch.entries_numeric.iter().map(|update| &update.entry) {
             if let Some(value) = parse(entry) {
-                state.sums.entry(entry.metric_id.clone()).or_default().add(&value);
+                state.batches.entry(entry.metric_id.clone()).or_default().push(value);
             }
         }
         state.logger.log(batch, epoch, &split);
@@ -193,6 +137,7 @@ impl MetricLogger for GroupMetrics {
         split: &Split,
     ) -> Result<Vec<NumericEntry>, String> {
         let state = &mut *self.0.lock();
+        state.reads += 1;
         if *split == Split::Train && state.withheld.contains(name) {
             state.misread = Some(name.into());
         }

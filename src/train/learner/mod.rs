@@ -1,6 +1,8 @@
 //! Data-parallel training in burn-train's `Learner`.
 
+mod division;
 mod epoch;
+mod figure;
 mod metrics;
 mod outputs;
 mod replica;
@@ -14,7 +16,17 @@ use burn::train::logger::{FileMetricLogger, InMemoryMetricLogger};
 use burn::train::{LearnerModel, SupervisedTraining, TrainingStrategy};
 
 use self::metrics::GroupMetrics;
+use super::weighting;
 use crate::communicator::Communicator;
+
+/// Says, within `TrainStep::step`, what this batch's loss is a mean over, if that is not its number
+/// of items: its tokens other than padding, or the sum of its samples' class weights.
+///
+/// The ranks' gradients count by these weights, so that they come to those of one process on all
+/// their batches together. Call it before the backward pass. Elsewhere it does nothing.
+pub fn set_batch_weight(weight: f64) {
+    weighting::change_weight(weight);
+}
 
 /// Adds [`data_parallel`](Self::data_parallel) to [`SupervisedTraining`].
 pub trait Distribute {
@@ -25,8 +37,8 @@ pub trait Distribute {
     /// those of all ranks together, but that batch normalisation goes by each rank's own.
     ///
     /// The training loader comes from [`Sharding::build_loader`](super::Sharding::build_loader), or
-    /// is over the whole data and divided as by [`Sharding::loader`](super::Sharding::loader). Every
-    /// rank validates on the whole validation loader.
+    /// is over the whole data, with one seed on all ranks. Every rank validates on the whole
+    /// validation loader. A loss that is no mean over the loader's items needs [`set_batch_weight`].
     ///
     /// All ranks start from rank 0's weights, optimizer and scheduler, and only it draws, logs and
     /// saves. To resume, with any number of ranks, each must be able to read the checkpoint.

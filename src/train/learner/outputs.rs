@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::train::precision::{cast, widen};
 
 /// One rank's output in host memory.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Portable {
     loss: TensorData,
     output: TensorData,
@@ -49,6 +49,17 @@ impl Portable {
         });
         Ok(None)
     }
+
+    /// A number for each row of the targets, coarse enough that devices agree on it.
+    pub fn target_digests(&self) -> Vec<u32> {
+        let values: Vec<f64> = self.targets.iter().collect();
+        let width = self.targets.shape()[1..].iter().product::<usize>().max(1);
+        let digest = |row: &[f64]| {
+            let sum: f64 = row.iter().zip(1..).map(|(value, place)| value * f64::from(place)).sum();
+            (sum as f32).to_bits() >> 10
+        };
+        values.chunks(width).map(digest).collect()
+    }
 }
 
 fn read<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Result<TensorData, String> {
@@ -56,13 +67,13 @@ fn read<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Result<TensorData, S
 }
 
 /// The output that one process has for all these batches together, each of which comes with its
-/// number of samples. Those that differ in width stay apart.
-pub fn join<O: 'static>(parts: &[(usize, Portable)], device: &Device) -> Vec<O> {
+/// weight. Those that differ in width stay apart.
+pub fn join<O: 'static>(parts: &[(f64, Portable)], device: &Device) -> Vec<O> {
     let has_width_of = |a: &Portable, b: &Portable| {
         a.output.shape()[1..] == b.output.shape()[1..]
             && a.targets.shape()[1..] == b.targets.shape()[1..]
     };
-    let join_alike = |parts: &[(usize, Portable)]| {
+    let join_alike = |parts: &[(f64, Portable)]| {
         let mut joined: Option<O> = None;
         for_each_type!(Output => {
             if let Some(slot) = (&mut joined as &mut dyn Any).downcast_mut::<Option<Output>>() {
@@ -79,20 +90,26 @@ pub fn join<O: 'static>(parts: &[(usize, Portable)], device: &Device) -> Vec<O> 
 }
 
 /// A loss is either its batch's mean, or one for each sample.
-fn join_losses(parts: &[(usize, Portable)], device: &Device) -> Tensor<1> {
+fn join_losses(parts: &[(f64, Portable)], device: &Device) -> Tensor<1> {
     let losses: Tensor<1> = stack(parts, |part| &part.loss, device);
     if losses.dims() != [parts.len()] {
         return losses;
     }
-    let total: usize = parts.iter().map(|(samples, _)| samples).sum();
-    let shares: Vec<_> = parts.iter().map(|(samples, _)| *samples as f64 / total as f64).collect();
+    let total: f64 = parts.iter().map(|(weight, _)| weight).sum();
+    // A batch of no weight has a loss of NaN, which no factor would undo.
+    let counted: Vec<_> = parts.iter().filter(|(weight, _)| *weight > 0.0).cloned().collect();
+    if counted.is_empty() {
+        return losses.mean();
+    }
+    let shares: Vec<_> = counted.iter().map(|(weight, _)| weight / total).collect();
+    let losses: Tensor<1> = stack(&counted, |part| &part.loss, device);
     let (dtype, losses) = (losses.dtype(), widen(losses));
     let shares = Tensor::<1>::from_data(&shares[..], (device, losses.dtype()));
     cast((losses * shares).sum(), dtype)
 }
 
 fn stack<const D: usize, K: Basic>(
-    parts: &[(usize, Portable)],
+    parts: &[(f64, Portable)],
     field: fn(&Portable) -> &TensorData,
     device: &Device,
 ) -> Tensor<D, K> {

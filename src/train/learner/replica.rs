@@ -1,8 +1,9 @@
 //! One rank's `Learner`, kept equal to the others'.
 
+use std::collections::HashMap;
 use std::sync::mpsc;
 
-use burn::module::ParamGroup;
+use burn::module::{ParamGroup, ParamId};
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::{GradientsParams, OptimizerRecord};
 use burn::train::checkpoint::{
@@ -13,7 +14,7 @@ use burn::train::{Learner, LearnerModel, LearningCheckpointer};
 
 use crate::communicator::Communicator;
 use crate::error::Result;
-use crate::train::replica::{Ids, unshare};
+use crate::train::replica::{Ids, changes_in_training, set_trainable, unshare};
 use crate::train::{DataParallel, parameters, records};
 
 pub struct Replica<M: LearnerModel> {
@@ -22,11 +23,14 @@ pub struct Replica<M: LearnerModel> {
     /// been given clones of one model, and a learner's cannot be replaced.
     pub model: M,
     pub parallel: DataParallel,
+    /// Whether to train the parameters that loading has thawed or frozen in the learner's model.
+    is_trainable: HashMap<ParamId, bool>,
 }
 
 impl<M: LearnerModel> Replica<M> {
     pub fn new(comm: &Communicator, learner: Learner<M>) -> Self {
-        Self { model: learner.model(), learner, parallel: DataParallel::unaligned(comm.clone()) }
+        let parallel = DataParallel::unaligned(comm.clone());
+        Self { model: learner.model(), learner, parallel, is_trainable: HashMap::new() }
     }
 
     /// Takes rank 0's weights, and the state of its optimizer and scheduler.
@@ -37,6 +41,7 @@ impl<M: LearnerModel> Replica<M> {
         let empty = all.iter().filter(|it| it.length() == 0).map(|it| it.id).collect();
         let filled = ParamGroup::all().exclude(ParamGroup::from_ids(empty));
         self.learner.load_model(self.model.clone().into_record_group(filled).allow_partial(true));
+        self.is_trainable = changes_in_training(&self.learner.model(), &self.model);
 
         let comm = &self.parallel.comm;
         let (optimizer, scheduler) =
@@ -55,7 +60,7 @@ impl<M: LearnerModel> Replica<M> {
         layout.statistics.write(&self.learner.model(), layout.statistics.peek(&self.model));
         self.learner.lr_step();
         self.learner.optimizer_step(gradients);
-        self.model = self.learner.model();
+        self.model = set_trainable(self.learner.model(), &self.is_trainable);
         if !layout.statistics.is_empty() {
             self.model = unshare(&self.model);
         }

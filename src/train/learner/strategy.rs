@@ -7,6 +7,7 @@ use burn::train::{
     TrainLoader, TrainingComponents, TrainingError, ValidLoader,
 };
 
+use super::division;
 use super::epoch::Epochs;
 use super::metrics::GroupMetrics;
 use super::replica::Replica;
@@ -28,19 +29,18 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
         valid: ValidLoader<M>,
         first_epoch: usize,
     ) -> (M, SupervisedTrainingEventProcessor<M>) {
-        let device = learner.model().devices().into_iter().next().unwrap_or_default();
-        let device = if device.is_autodiff() { device } else { device.autodiff() };
+        let device = learner.model().devices().into_iter().next().unwrap_or_default().autodiff();
         learner.fork(&device);
         let mut run = Epochs {
             comm: &self.comm,
             metrics: &self.metrics,
+            is_muted: self.comm.rank() > 0 && !self.metrics.is_first(&components.event_store),
             components,
             replica: Replica::new(&self.comm, learner),
             device: device.clone().inner(),
             shares_outputs: None,
         };
-        let outcome = self.loaders::<M>(train, valid, &device);
-        if let Err(error) = outcome.and_then(|(train, valid)| run.all(train, valid, first_epoch)) {
+        if let Err(error) = run.all(train, valid, first_epoch, &device) {
             let failure = WorkerFailure { device_id: self.comm.rank(), message: error.to_string() };
             run.components.interrupter.fail(TrainingError::Workers(vec![failure]));
         }
@@ -48,33 +48,21 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
     }
 }
 
-impl Strategy {
-    /// This rank's part of the training data, and all of the validation data.
-    fn loaders<M: LearnerModel>(
-        &self,
+impl<M: LearnerModel> Epochs<'_, M> {
+    fn all(
+        &mut self,
         train: TrainLoader<M>,
         valid: ValidLoader<M>,
+        first: usize,
         device: &Device,
-    ) -> Result<(TrainLoader<M>, ValidLoader<M>)> {
-        // Each copy of a loader has another shuffle, and Burn's own loop takes the first.
-        let (own_train, own_valid) =
-            (train.to_device(device), valid.to_device(&device.clone().inner()));
-        if loader::is_part(&*valid) {
+    ) -> Result<()> {
+        self.replica.align(&self.components.event_store)?;
+        let train = division::divide(self.comm, &self.replica.model, train, device)?;
+        let (given, valid) = (&*valid, valid.to_device(&self.device));
+        if loader::next_pass_of_part(given).is_some() {
             return Err(self.comm.invalid("its validation loader is a part: pass the whole one"));
         }
-        Sharding::new(&self.comm, valid.num_items(), 0)?;
-        if loader::is_part(&*train) {
-            return Ok((own_train, own_valid));
-        }
-        Sharding::new(&self.comm, train.num_items(), 0)?;
-        let (rank, size) = (self.comm.rank(), self.comm.size());
-        Ok((loader::divide(own_train, rank, size, || train.to_device(device)), own_valid))
-    }
-}
-
-impl<M: LearnerModel> Epochs<'_, M> {
-    fn all(&mut self, train: TrainLoader<M>, valid: ValidLoader<M>, first: usize) -> Result<()> {
-        self.replica.align(&self.components.event_store)?;
+        Sharding::new(self.comm, valid.num_items(), 0)?;
         let last = self.comm.broadcast_value(Some(&self.components.num_epochs), 0)?;
         if let Some(rank) =
             self.comm.all_gather_value(&first)?.iter().position(|&other| other != first)
@@ -84,7 +72,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 .invalid(format!("it starts at epoch {first}, but rank {rank} does not")));
         }
         for epoch in first..=last {
-            self.train(&*train, epoch)?;
+            self.train(&train, epoch)?;
             if self.is_interrupted()? {
                 break;
             }

@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::optim::{self, ModuleOptimizer};
 use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
 
-use super::parameters::{self, Parameter};
+use crate::train::parameters::{self, Parameter};
 
 /// The configuration of an optimizer that updates each element from its own history alone, so that
 /// a share of a tensor comes out as it would within the whole. LAMB, Muon and Adafactor do not.

@@ -1,21 +1,23 @@
 //! ZeRO stage 1: each rank updates one share of every parameter, and keeps the state of that alone.
 
-use std::collections::HashSet;
+mod elementwise;
+mod guard;
+
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use burn::grad_clipping::GradientClipping;
-use burn::module::{Module, ParamId};
+use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Bytes, Tensor};
 
-use super::elementwise::{self, Elementwise, Finding};
+pub use self::elementwise::Elementwise;
+use self::guard::{Guard, Update};
 use super::parameters::{self, Parameter};
 use super::records;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
-use crate::signature::digest;
 
 /// An optimizer whose state is spread evenly over the ranks. The weights come out as they would
 /// without it, for one more all-gather of them in each step.
@@ -29,16 +31,14 @@ use crate::signature::digest;
 /// ```
 pub struct ShardedOptimizer {
     comm: Communicator,
-    /// As it was made, with no state.
-    blank: ModuleOptimizer,
     shares: ModuleOptimizer,
     /// What a file held. Only the next step's model can give it its ids.
     loaded: Option<Bytes>,
     /// Of the last step's model.
     parameters: Vec<Parameter>,
     paths: Vec<String>,
-    /// The parameters on which the optimizer has been tried out.
-    tried: HashSet<ParamId>,
+    steps: u64,
+    guard: Guard,
 }
 
 impl ShardedOptimizer {
@@ -53,12 +53,12 @@ impl ShardedOptimizer {
         }
         Ok(Self {
             comm: comm.clone(),
-            shares: blank.clone(),
-            blank,
+            guard: Guard::new(comm.clone(), blank.clone()),
+            shares: blank,
             loaded: None,
             parameters: Vec::new(),
             paths: Vec::new(),
-            tried: HashSet::new(),
+            steps: 0,
         })
     }
 
@@ -66,7 +66,7 @@ impl ShardedOptimizer {
     /// [`DataParallel`](super::DataParallel) are.
     ///
     /// It is an error if a parameter's optimizer is not [elementwise](Elementwise), or if the ranks
-    /// differ in that optimizer or its rate.
+    /// differ in their weights, that optimizer, its rate or its number of steps.
     pub fn step<M: Module>(
         &mut self,
         rate: impl Into<ModuleLearningRate>,
@@ -79,7 +79,10 @@ impl ShardedOptimizer {
         parameters::drain(&model, gradients, |at, gradient| whole[at] = Some(gradient));
         let is_updated = |&at: &usize| whole[at].is_some() && self.parameters[at].length() > 0;
         let updated: Vec<_> = (0..whole.len()).filter(is_updated).collect();
-        self.check(&model, &rate, &updated)?;
+        let (parameters, paths) = (&self.parameters[..], &self.paths[..]);
+        let update =
+            Update { parameters, paths, positions: &updated, rate: &rate, steps: self.steps };
+        self.guard.check(&model, &update)?;
 
         let all = &self.parameters;
         let own = |at: usize| share(all[at].length(), self.comm.rank(), self.comm.size());
@@ -94,9 +97,12 @@ impl ShardedOptimizer {
         let shares = parameters::values(&self.shares.step(rate, shares, gradients), is_own);
 
         let mut wholes = self.gather(shares, updated)?;
-        Ok(parameters::replace(model, |at| {
+        let model = parameters::replace(model, |at| {
             Some((wholes[at].take()?, self.parameters[at].shape.clone()))
-        }))
+        });
+        self.guard.note_result(&model);
+        self.steps += 1;
+        Ok(model)
     }
 
     fn adopt(&mut self, model: &impl Module) -> Result<()> {
@@ -108,66 +114,8 @@ impl ShardedOptimizer {
             let record = records::from_file(loaded, &self.parameters).map_err(|error| {
                 self.comm.abort(CollectiveError::system("load the optimizer's state", error))
             })?;
-            self.shares = self.blank.clone().load_record(record);
+            self.shares = self.shares.clone().load_record(record);
         }
-        Ok(())
-    }
-
-    /// The all-gather makes the replicas equal whatever each rank does to its shares, so no later
-    /// check would show these mistakes.
-    fn check(
-        &mut self,
-        model: &impl Module,
-        rate: &ModuleLearningRate,
-        updated: &[usize],
-    ) -> Result<()> {
-        if self.comm.size() == 1 {
-            return Ok(());
-        }
-        let rate = |at: usize| rate.lr_from_param(self.parameters[at].id, Some(&self.paths[at]));
-        let facts = updated.iter().flat_map(|&at| [at as u64, (rate(at) as f32).to_bits().into()]);
-        let own = digest(facts);
-        let has_new = updated.iter().any(|&at| !self.tried.contains(&self.parameters[at].id));
-        let all = self.comm.all_gather_value(&(own, has_new))?;
-        if let Some(rank) = all.iter().position(|other| other.0 != all[0].0) {
-            let reason = "its learning rates, or the parameters that have gradients, are not those \
-                          of rank 0";
-            return Err(self
-                .comm
-                .abort(CollectiveError::InvalidCall { rank, reason: reason.into() }));
-        }
-        if all.iter().any(|&(_, has_new)| has_new) {
-            self.try_out(model, updated)?;
-        }
-        Ok(())
-    }
-
-    fn try_out(&mut self, model: &impl Module, positions: &[usize]) -> Result<()> {
-        let findings = elementwise::try_out(&self.blank, model, &self.parameters, positions);
-        let mut own = Vec::new();
-        for (finding, &at) in findings.into_iter().zip(positions) {
-            own.push(match finding {
-                Finding::Elementwise(updates) => updates,
-                Finding::Random => Vec::new(),
-                Finding::NotElementwise => {
-                    return Err(self.comm.invalid(format!(
-                        "the optimizer of `{}` does not treat each element alone, so it cannot be \
-                         sharded: step it unsharded, and clip with `DataParallel::with_max_norm`",
-                        self.paths[at]
-                    )));
-                }
-            });
-        }
-        let first = self.comm.broadcast_value(Some(&own), 0)?;
-        let is_alike = own.iter().zip(&first).map(|(a, b)| elementwise::are_alike(a, b));
-        if let Some((_, &at)) = is_alike.zip(positions).find(|&(is_alike, _)| !is_alike) {
-            return Err(self.comm.invalid(format!(
-                "its optimizer for `{}` is not that of rank 0; take a group's ids from the model \
-                 that `DataParallel::new` returns",
-                self.paths[at]
-            )));
-        }
-        self.tried.extend(positions.iter().map(|&at| self.parameters[at].id));
         Ok(())
     }
 
@@ -198,7 +146,7 @@ impl ShardedOptimizer {
     /// Writes this rank's share of the state, to a file whose name starts with `path`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = self.file(path.as_ref());
-        let current = || records::to_file(self.shares.to_record(), &self.parameters);
+        let current = || records::to_file(self.shares.to_record(), &self.parameters, self.steps);
         let bytes = self.loaded.clone().map_or_else(current, Ok);
         bytes
             .and_then(|bytes| OptimizerRecord::from_bytes(bytes)?.save(&path))
@@ -210,10 +158,11 @@ impl ShardedOptimizer {
         let path = self.file(path.as_ref());
         let action =
             format!("read {}, which only a group of {} writes", path.display(), self.comm.size());
-        let loaded = OptimizerRecord::load(&path)
+        let (steps, loaded) = OptimizerRecord::load(&path)
             .and_then(OptimizerRecord::into_bytes)
+            .and_then(|bytes| Ok((records::steps_of_file(bytes.clone())?, bytes)))
             .map_err(|error| CollectiveError::system(action, error))?;
-        Ok(Self { loaded: Some(loaded), ..self })
+        Ok(Self { loaded: Some(loaded), steps, ..self })
     }
 
     fn file(&self, path: &Path) -> PathBuf {

@@ -1,0 +1,117 @@
+//! An epoch's figure for the group, from each rank's own. That works if it is a mean over batches.
+
+use burn::train::metric::NumericEntry;
+use serde::{Deserialize, Serialize};
+
+/// One rank's figure.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Figure {
+    value: f64,
+    /// Its batches, as they count for the group.
+    sums: Sums,
+    is_arithmetic_mean: bool,
+    /// As perplexity is.
+    is_geometric_mean: bool,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Sums {
+    weights: f64,
+    values: f64,
+    logarithms: f64,
+}
+
+impl Figure {
+    /// From the lines of a metric's log, and this rank's fraction of each batch of the group.
+    pub fn new(batches: &[NumericEntry], last: &NumericEntry, fractions: &[f64]) -> Self {
+        let count = |batch: &NumericEntry| match batch {
+            NumericEntry::Aggregated { count, .. } => *count,
+            _ => 1,
+        };
+        let own = Sums::of(batches, batches.iter().map(|batch| count(batch) as f64));
+        // A loss counts each batch once, whatever its size.
+        let counts_batches =
+            batches.len() == fractions.len() && batches.iter().all(|it| count(it) == 1);
+        let value = last.current();
+        let is_near = |mean: f64| {
+            let is_lost = !mean.is_finite() && !value.is_finite();
+            !batches.is_empty() && (is_lost || (mean - value).abs() <= 1e-6 * value.abs())
+        };
+        // Without a final entry Burn takes the mean of the lines, which a running count or maximum
+        // makes useless here.
+        let values = || batches.iter().map(NumericEntry::current);
+        let is_running = values().is_sorted() || values().rev().is_sorted();
+        let is_mean_of_lines = !matches!(last, NumericEntry::Final(_)) && !is_running;
+        Self {
+            value,
+            sums: if counts_batches { Sums::of(batches, fractions.iter().copied()) } else { own },
+            is_arithmetic_mean: is_mean_of_lines || is_near(own.arithmetic_mean()),
+            is_geometric_mean: is_near(own.geometric_mean()),
+        }
+    }
+
+    /// `None` if they are no means.
+    pub fn join(figures: &[Self]) -> Option<f64> {
+        let mut all = Sums::default();
+        for Self { sums, .. } in figures {
+            all.weights += sums.weights;
+            all.values += sums.values;
+            all.logarithms += sums.logarithms;
+        }
+        match figures {
+            [only] => Some(only.value),
+            _ if figures.iter().all(|it| it.is_arithmetic_mean) => Some(all.arithmetic_mean()),
+            _ if figures.iter().all(|it| it.is_geometric_mean) => Some(all.geometric_mean()),
+            _ => None,
+        }
+    }
+}
+
+impl Sums {
+    fn of(batches: &[NumericEntry], weights: impl Iterator<Item = f64>) -> Self {
+        let mut sums = Self::default();
+        for (batch, weight) in batches.iter().zip(weights).filter(|&(_, weight)| weight > 0.0) {
+            sums.weights += weight;
+            sums.values += weight * batch.current();
+            sums.logarithms += weight * batch.current().ln();
+        }
+        sums
+    }
+
+    fn arithmetic_mean(self) -> f64 {
+        self.values / self.weights
+    }
+
+    fn geometric_mean(self) -> f64 {
+        (self.logarithms / self.weights).exp()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::train::metric::NumericEntry::{self, Final, Value};
+
+    use super::Figure;
+
+    fn join(ranks: [(&[f64], NumericEntry, &[f64]); 2]) -> Option<f64> {
+        Figure::join(&ranks.map(|(batches, last, fractions)| {
+            let batches: Vec<_> = batches.iter().copied().map(Value).collect();
+            Figure::new(&batches, &last, fractions)
+        }))
+    }
+
+    #[test]
+    fn a_loss_is_the_mean_over_the_groups_batches() {
+        // Those are 2 and 8, and rank 1 has no part in the last.
+        let ranks =
+            [(&[1.0, 8.0][..], Final(4.5), &[0.75, 1.0][..]), (&[5.0], Final(5.0), &[0.25])];
+        assert_eq!(join(ranks), Some(5.0));
+    }
+
+    #[test]
+    fn lines_are_joined_unless_they_are_a_running_figure() {
+        let twice = |lines: &[f64]| join([(); 2].map(|()| (lines, Value(lines[2]), &[0.5; 3][..])));
+        assert_eq!(twice(&[1.0, 6.0, 2.0]), Some(3.0));
+        assert_eq!(twice(&[1.0, 2.0, 6.0]), None);
+    }
+}
