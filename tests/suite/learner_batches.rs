@@ -59,9 +59,6 @@ impl InferenceStep for Line {
         set_batch_weight(weight.into());
         let slope = terms().map(|(slope, weight)| slope * weight).sum::<f32>() / weight;
         let loss = (self.trained.val() + self.frozen.val()).cast(DType::F32) * slope;
-        if let Some(group) = &self.group {
-            group.differentiable().all_gather(loss.clone(), 0).unwrap();
-        }
         let targets: Vec<_> = samples.iter().map(|&sample| sample as f32).collect();
         let targets = Tensor::<1>::from_data(&targets[..], &loss.device()).unsqueeze_dim(1);
         RegressionOutput::new(loss, targets.clone(), targets)
@@ -75,6 +72,9 @@ impl TrainStep for Line {
     fn step(&self, samples: Vec<usize>) -> TrainOutput<RegressionOutput> {
         self.seen.lock().unwrap().extend(&samples);
         let output = InferenceStep::step(self, samples);
+        if let Some(group) = &self.group {
+            group.differentiable().all_gather(output.loss.clone(), 0).unwrap();
+        }
         TrainOutput::new(self, output.loss.backward(), output)
     }
 }

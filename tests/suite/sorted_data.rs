@@ -204,6 +204,21 @@ fn batch_normalisation_learns_both_classes_and_logs_the_true_figures() {
 }
 
 #[test]
+fn threads_may_start_from_clones_that_share_their_statistics() {
+    let (folder, start) = (tempfile::tempdir().unwrap(), Classifier::new(true, 0.5));
+    let copies: [fn(&Classifier) -> Classifier; 2] = [|it| it.valid().train(), Classifier::clone];
+    let [apart, shared] = copies.map(|copy| {
+        on_each(Links::Threads, 3, |comm| {
+            let train = builder(4).shuffle(7).build(data(46));
+            let training =
+                training!(&folder, train, builder(4).build(data(4))).grads_accumulation(2);
+            weights(&launch(training.data_parallel(&comm, &folder), copy(&start)).model)
+        })
+    });
+    assert_agree(&shared, &apart[0], if backend() == "cpu" { 0.0 } else { 1e-3 });
+}
+
+#[test]
 fn a_loader_that_can_only_be_cut_is_refused_with_batch_normalisation() {
     let folder = tempfile::tempdir().unwrap();
     on_each(Links::Threads, 2, |comm| {

@@ -30,6 +30,15 @@ pub struct Division<B> {
     pub loader: loader::Loader<B>,
     /// Whether the ranks take turns at its batches.
     pub takes_turns: bool,
+    /// This rank's range, if the last turn leaves some rank without a batch. A training step that
+    /// calls collectives needs it.
+    pub fallback: Option<loader::Loader<B>>,
+}
+
+impl<B> Division<B> {
+    pub fn of_part(loader: loader::Loader<B>) -> Self {
+        Self { loader, takes_turns: false, fallback: None }
+    }
 }
 
 /// What a rank can tell of its loader. A target is known by its digest.
@@ -41,7 +50,7 @@ struct Findings {
     order: Option<Vec<u32>>,
     /// Those at the start of its data set, sorted.
     data: Option<Vec<u32>>,
-    can_take_turns: bool,
+    has_fixed_order: bool,
 }
 
 pub fn divide<M: LearnerModel>(
@@ -60,11 +69,11 @@ pub fn divide<M: LearnerModel>(
         ));
     }
     if passes[0].is_some() {
-        return Ok(Division { loader: own, takes_turns: false });
+        return Ok(Division::of_part(own));
     }
 
     let sharding = Sharding::new(comm, given.num_items(), 0)?;
-    let all = comm.all_gather_value(&examine(comm, &model.valid(), &*given, device))?;
+    let all = comm.all_gather_value(&examine(&model.valid(), &*given, device))?;
     let (findings, first) = (&all[comm.rank()], &all[0]);
     let is_comparable = all.iter().all(|it| it.data.is_some() && it.batch_size == first.batch_size);
     if is_comparable && findings.data != first.data {
@@ -73,10 +82,13 @@ pub fn divide<M: LearnerModel>(
              make it with `Sharding::build_loader`",
         ));
     }
-    Ok(match are_in_step(comm, &all) {
-        true => Division { loader: own, takes_turns: true },
-        false => Division { loader: sharding.loader(&*own), takes_turns: false },
-    })
+    let range = || sharding.loader(&*given.to_device(device));
+    if !are_in_step(comm, &all) {
+        return Ok(Division::of_part(range()));
+    }
+    let batches = given.num_items().div_ceil(first.batch_size.max(1));
+    let fallback = (!batches.is_multiple_of(comm.size())).then(range);
+    Ok(Division { loader: own, takes_turns: true, fallback })
 }
 
 fn are_in_step(comm: &Communicator, all: &[Findings]) -> bool {
@@ -87,17 +99,16 @@ fn are_in_step(comm: &Communicator, all: &[Findings]) -> bool {
         !all.iter().enumerate().all(|(rank, it)| loaders.insert((process(rank), it.address)));
     let is_as_first =
         |it: &Findings| it.batch_size == all[0].batch_size && it.order == all[0].order;
-    all.iter().all(|it| it.can_take_turns && is_as_first(it))
+    all.iter().all(|it| it.has_fixed_order && is_as_first(it))
         && (all[0].order.is_some() || !is_shared)
 }
 
 fn examine<M: LearnerModel>(
-    comm: &Communicator,
     model: &M,
     given: &dyn DataLoader<<M as TrainStep>::Input>,
     device: &Device,
 ) -> Findings {
-    let (copy, calls) = (given.to_device(&device.clone().inner()), comm.calls());
+    let copy = given.to_device(&device.clone().inner());
     let start = copy.slice(0, COMPARED_SAMPLES.min(copy.num_items()));
     let sorted_start = || {
         let mut targets = first_targets(model, &*start)?;
@@ -115,8 +126,7 @@ fn examine<M: LearnerModel>(
         batch_size: largest_batch(if has_fixed_order { &*copy } else { &*start }),
         order,
         data,
-        // A collective in the model needs a batch on every rank, which a last turn may not have.
-        can_take_turns: has_fixed_order && comm.calls() == calls,
+        has_fixed_order,
     }
 }
 

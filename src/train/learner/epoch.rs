@@ -64,12 +64,17 @@ fn batches<B>(
 
 impl<M: LearnerModel> Epochs<'_, M> {
     /// Goes as Burn's own loop does, with one batch of each rank as one batch of the group.
-    pub fn train(&mut self, data: &Division<<M as TrainStep>::Input>, epoch: usize) -> Result<()> {
+    pub fn train(
+        &mut self,
+        data: &mut Division<<M as TrainStep>::Input>,
+        epoch: usize,
+    ) -> Result<()> {
         let (first, stride, total_items) = match data.takes_turns {
             true => (self.comm.rank(), self.comm.size(), data.loader.num_items()),
             false => (0, 1, self.comm.all_gather_value(&data.loader.num_items())?.iter().sum()),
         };
-        let all_batches = batches(&*data.loader, self.components.interrupter.clone());
+        let loader = data.loader.clone();
+        let all_batches = batches(&*loader, self.components.interrupter.clone());
         let mut batches = all_batches.skip(first).step_by(stride);
         let accumulation = self.components.grad_accumulation.unwrap_or(1);
         self.report(LearnerEvent::StartSplit { epoch_number: epoch, total_items });
@@ -82,11 +87,18 @@ impl<M: LearnerModel> Epochs<'_, M> {
             let Replica { parallel, model, .. } = &mut self.replica;
             let mut step = open.take().unwrap_or_else(|| parallel.open(model, Accumulation::Sum));
             let (mut own, mut samples, mut weight) = (None, 0, 0.0);
+            let calls = self.comm.calls();
             if let Some((batch, count, _)) = batches.next() {
                 let output;
                 (output, weight) =
                     weighting::with_weight(count as f64, || TrainStep::step(model, batch));
                 (own, samples) = (Some(output), count);
+            }
+            // Only the first batch can be dropped, as nothing has been learnt or logged yet.
+            if let Some(range) = data.fallback.take().filter(|_| self.comm.calls() != calls) {
+                step.layout.statistics.write(model, step.before);
+                *data = Division::of_part(range);
+                return self.train(data, epoch);
             }
             let all = self.exchange(own.as_ref(), samples, weight)?;
             let is_interrupted = all.iter().any(|share| share.is_interrupted);
@@ -118,14 +130,17 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 fractions.push(of_total(weight));
             }
         }
+        self.end_training(epoch, &fractions)
+    }
 
+    fn end_training(&mut self, epoch: usize, fractions: &[f64]) -> Result<()> {
         // Some of Burn's metrics panic at the end of a split in which they have seen nothing.
         if !fractions.is_empty() {
             self.report(LearnerEvent::EndSplit(epoch));
         }
         self.flush();
         if self.shares_outputs == Some(false) {
-            self.metrics.join(self.comm, &fractions)?;
+            self.metrics.join(self.comm, fractions)?;
         }
         self.metrics.release();
         Ok(())

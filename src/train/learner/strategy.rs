@@ -57,7 +57,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         device: &Device,
     ) -> Result<()> {
         self.replica.align(&self.components.event_store)?;
-        let train = division::divide(self.comm, &self.replica.model, train, device)?;
+        let mut train = division::divide(self.comm, &self.replica.model, train, device)?;
         let (given, valid) = (&*valid, valid.to_device(&self.device));
         if loader::next_pass_of_part(given).is_some() {
             return Err(self.comm.invalid("its validation loader is a part: pass the whole one"));
@@ -72,7 +72,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 .invalid(format!("it starts at epoch {first}, but rank {rank} does not")));
         }
         for epoch in first..=last {
-            self.train(&train, epoch)?;
+            self.train(&mut train, epoch)?;
             if self.is_interrupted()? {
                 break;
             }
