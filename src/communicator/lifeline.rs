@@ -16,6 +16,8 @@ static GROUPS: Mutex<Vec<(u32, Weak<Group>)>> = Mutex::new(Vec::new());
 thread_local! {
     /// The serial of the member that this thread used last, or [`PANICKED`].
     static LAST: Cell<u64> = const { Cell::new(0) };
+    /// How often that has changed.
+    static SWITCHES: Cell<u64> = const { Cell::new(0) };
     static USED: Used = const { Used(RefCell::new(Vec::new())) };
 }
 
@@ -59,8 +61,14 @@ extern "C" fn leave_all() {
 #[inline]
 pub fn note_use(member: &Arc<Member>) {
     if LAST.replace(member.serial) != member.serial {
+        SWITCHES.set(SWITCHES.get() + 1);
         let _ = USED.try_with(|used| used.add(member));
     }
+}
+
+#[cfg(feature = "train")]
+pub fn switches() -> u64 {
+    SWITCHES.get()
 }
 
 /// The members that a thread has made calls on.

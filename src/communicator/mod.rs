@@ -175,6 +175,12 @@ impl Communicator {
         self.0.recorder().calls()
     }
 
+    /// Changes with each collective call of this rank, and when this thread turns to another group.
+    #[cfg(feature = "train")]
+    pub(crate) fn activity(&self) -> (CallNumber, u64) {
+        (self.calls(), lifeline::switches())
+    }
+
     /// The peer id of every rank.
     pub(crate) fn ids(&self) -> &[u64] {
         &self.0.group.ids

@@ -93,27 +93,37 @@ pub fn unshare<M: Module>(model: &M) -> M {
     }
 }
 
-/// The parameters of `model` that are trained or frozen where those of `original` are not, with
-/// what they should be. Burn forgets what a user's mapper has frozen when it copies or loads.
-pub fn changes_in_training(model: &impl Module, original: &impl Module) -> HashMap<ParamId, bool> {
+/// The paths in `model` that are trained or frozen where those of `original` are not, with what
+/// they should be. Burn forgets what a user's mapper has frozen when it copies or loads.
+pub fn changes_in_training(model: &impl Module, original: &impl Module) -> HashMap<String, bool> {
     let pairs = parameters::list(model).into_iter().zip(parameters::list(original));
-    let changed = pairs.filter(|(now, before)| now.is_trainable != before.is_trainable);
-    changed.map(|(now, before)| (now.id, before.is_trainable)).collect()
+    let changes: Vec<_> = pairs
+        .map(|(now, before)| Some(before.is_trainable).filter(|&it| it != now.is_trainable))
+        .collect();
+    if changes.iter().all(Option::is_none) {
+        return HashMap::new();
+    }
+    let paths = parameters::paths(model).into_iter();
+    paths.zip(changes).filter_map(|(path, change)| Some((path, change?))).collect()
 }
 
-pub fn set_trainable<M: Module>(model: M, flags: &HashMap<ParamId, bool>) -> M {
-    struct Set<'a>(&'a HashMap<ParamId, bool>);
+pub fn set_trainable<M: Module>(model: M, flags: &HashMap<String, bool>) -> M {
+    struct Set<I>(I);
 
-    impl ModuleMapper for Set<'_> {
+    impl<I: Iterator<Item = Option<bool>>> ModuleMapper for Set<I> {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            match self.0.get(&param.id) {
-                Some(&is_trainable) => param.set_require_grad(is_trainable),
+            match self.0.next().flatten() {
+                Some(is_trainable) => param.set_require_grad(is_trainable),
                 None => param,
             }
         }
     }
 
-    if flags.is_empty() { model } else { model.map(&mut Set(flags)) }
+    if flags.is_empty() {
+        return model;
+    }
+    let paths = parameters::paths(&model);
+    model.map(&mut Set(paths.iter().map(|path| flags.get(path).copied())))
 }
 
 /// Whose parameter ids a copy has. An optimizer's state and its groups go by them.

@@ -11,7 +11,7 @@ use burn::tensor::Tensor;
 
 use super::precision::{cast, scale};
 use crate::communicator::Communicator;
-use crate::error::Result;
+use crate::error::{CollectiveError, Result};
 use crate::signature::Signature;
 
 thread_local! {
@@ -69,6 +69,10 @@ pub fn exchange<const D: usize>(
         IS_UNWEIGHTED.set(true);
         return collective(comm, gradient);
     };
+    if let Some(rank) = weights.iter().position(|&weight| weight == 0.0) {
+        let reason = "its batch has no weight, but takes part in a differentiable collective";
+        return Err(comm.abort(CollectiveError::InvalidCall { rank, reason: reason.into() }));
+    }
     let share = weights[comm.rank()] / weights.iter().copied().fold(0.0, f64::max);
     let dtype = gradient.dtype();
     let joined = collective(comm, cast(scale(gradient, share), dtype))?;

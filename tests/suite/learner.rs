@@ -137,7 +137,7 @@ fn only_the_first_rank_writes_and_any_rank_stops_all() {
     let folders = [(); 3].map(|()| tempfile::tempdir().unwrap());
     let ranks = on_each(Links::Threads, 3, |comm| {
         let folder = folders[comm.rank()].path();
-        let mut training = training(folder, 2, 50);
+        let mut training = training(folder, 5, 50);
         if comm.rank() == 2 {
             let stall = StoppingCondition::NoImprovementSince { n_epochs: 2 };
             let rule = MetricEarlyStoppingStrategy::new(

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use burn::data::dataloader::{DataLoader, DataLoaderBuilder};
+use burn::data::dataloader::{DataLoader, DataLoaderBuilder, batcher::Batcher};
 use burn::data::dataset::InMemDataset;
 use burn::module::{Module, Param};
 use burn::optim::SgdConfig;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn::train::metric::LossMetric;
 use burn::train::{
     InferenceStep, Learner, RegressionOutput, SupervisedTraining, TrainOutput, TrainStep,
@@ -23,13 +23,15 @@ type Builder = DataLoaderBuilder<usize, Vec<usize>>;
 
 const SAMPLES: usize = 100;
 
-/// Its loss is a weighted mean of `slope * (trained + frozen)`, and each sample is its own target.
+/// Its loss is a weighted mean of `slope * (trained + frozen)`.
 #[derive(Module, Debug)]
 struct Line {
     trained: Param<Tensor<1>>,
     frozen: Param<Tensor<1>>,
     #[module(skip)]
     slope_and_weight: fn(usize) -> (f32, f32),
+    #[module(skip)]
+    target: fn(usize) -> f32,
     #[module(skip)]
     group: Option<Communicator>,
     #[module(skip)]
@@ -41,7 +43,21 @@ impl Line {
         let ones = || Param::from_tensor(Tensor::ones([1], (&device().autodiff(), dtype)));
         // As a mapper of the user's does it, which Burn forgets on loading.
         let frozen = ones().map(|tensor| tensor.set_require_grad(false));
-        Self { trained: ones(), frozen, slope_and_weight, group: None, seen: Arc::default() }
+        Self {
+            trained: ones(),
+            frozen,
+            slope_and_weight,
+            target: |sample| sample as f32,
+            group: None,
+            seen: Arc::default(),
+        }
+    }
+
+    #[track_caller]
+    fn assert_has_seen_each_sample_once(&self) {
+        let mut seen = self.seen.lock().unwrap().clone();
+        seen.sort_unstable();
+        assert_eq!(seen, (0..SAMPLES).collect::<Vec<_>>());
     }
 
     fn plain() -> Self {
@@ -59,7 +75,7 @@ impl InferenceStep for Line {
         set_batch_weight(weight.into());
         let slope = terms().map(|(slope, weight)| slope * weight).sum::<f32>() / weight;
         let loss = (self.trained.val() + self.frozen.val()).cast(DType::F32) * slope;
-        let targets: Vec<_> = samples.iter().map(|&sample| sample as f32).collect();
+        let targets: Vec<_> = samples.iter().map(|&sample| (self.target)(sample)).collect();
         let targets = Tensor::<1>::from_data(&targets[..], &loss.device()).unsqueeze_dim(1);
         RegressionOutput::new(loss, targets.clone(), targets)
     }
@@ -123,14 +139,12 @@ fn each_sample_is_seen_once_however_the_loaders_differ() {
         &|_| builder(4).shuffle(1).num_workers(3).build(data()),
         &|_| shared.clone(),
     ];
-    for (case, loader) in loaders.into_iter().enumerate() {
+    for loader in loaders {
         let model = Line::plain();
         on_each(Links::Threads, 3, |comm| {
             fit(Some(&comm), loader(comm.rank()), 1, model.clone()).unwrap()
         });
-        let mut seen = model.seen.lock().unwrap().clone();
-        seen.sort_unstable();
-        assert_eq!(seen, (0..SAMPLES).collect::<Vec<_>>(), "case {case}");
+        model.assert_has_seen_each_sample_once();
     }
 }
 
@@ -185,9 +199,39 @@ fn one_ranks_sum_of_f16_gradients_may_be_more_than_f16_holds() {
 
 #[test]
 fn a_model_that_calls_collectives_has_a_batch_on_every_rank() {
-    // Taking turns at 25 batches would leave rank 1 without a last one.
-    on_each(Links::Threads, 2, |comm| {
-        let model = Line { group: Some(comm.clone()), ..Line::plain() };
-        fit(Some(&comm), builder(4).build(data()), 1, model).unwrap();
-    });
+    // Taking turns at 25 batches, or at one, would leave rank 1 without a last one.
+    for (batch, has_own_group) in [(4, false), (4, true), (SAMPLES, false)] {
+        on_each(Links::Threads, 2, |comm| {
+            let group = if has_own_group { comm.split(0, 0).unwrap() } else { comm.clone() };
+            let model = Line { group: Some(group), ..Line::plain() };
+            let weights = fit(Some(&comm), builder(batch).build(data()), 1, model).unwrap();
+            assert!(weights[0] < 1.0);
+        });
+    }
+}
+
+#[test]
+fn targets_that_tell_nothing_are_not_taken_for_one_order() {
+    let shared = builder(4).shuffle(1).build(data());
+    let model = Line { target: |_| 0.0, ..Line::plain() };
+    on_each(Links::Threads, 3, |comm| fit(Some(&comm), shared.clone(), 1, model.clone()).unwrap());
+    model.assert_has_seen_each_sample_once();
+}
+
+#[test]
+fn random_targets_and_batches_of_one_fixed_size_train_as_in_one_process() {
+    struct Fixed;
+
+    impl Batcher<usize, Vec<usize>> for Fixed {
+        fn batch(&self, samples: Vec<usize>, device: &Device) -> Vec<usize> {
+            assert!(samples.len().is_multiple_of(25) && device.is_autodiff());
+            samples
+        }
+    }
+
+    let line = || Line { target: |_| f32::from(rand::random::<u8>()), ..Line::plain() };
+    let loader = |batch| DataLoaderBuilder::new(Fixed).batch_size(batch).shuffle(5).build(data());
+    let expected = fit(None, loader(50), 1, line()).unwrap();
+    let ranks = on_each(Links::Threads, 2, |comm| fit(Some(&comm), loader(25), 1, line()).unwrap());
+    assert_agree(&ranks, &expected, 1e-6);
 }

@@ -167,8 +167,12 @@ fn a_copy_keeps_what_a_mapper_has_frozen_or_thawed() {
         let [frozen, thawed] = [0, 1].map(|at| model.layers[at].weight.clone());
         model.layers[0].weight = frozen.map(|weight| weight.set_require_grad(false));
         model.layers[1].weight = thawed.set_require_grad(false).map(Tensor::require_grad);
+        // As a teacher does, it has the id of a parameter that is trained.
+        model.layers[3].weight =
+            model.layers[2].weight.clone().map(|it| it.set_require_grad(false));
         let (_, model) = DataParallel::new(&comm, model).unwrap();
-        assert_eq!([0, 1].map(|at| model.layers[at].weight.is_require_grad()), [false, true]);
+        let is_trained = [0, 1, 2, 3].map(|at| model.layers[at].weight.is_require_grad());
+        assert_eq!(is_trained, [false, true, true, false]);
     });
 }
 

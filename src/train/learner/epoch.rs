@@ -87,7 +87,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
             let Replica { parallel, model, .. } = &mut self.replica;
             let mut step = open.take().unwrap_or_else(|| parallel.open(model, Accumulation::Sum));
             let (mut own, mut samples, mut weight) = (None, 0, 0.0);
-            let calls = self.comm.calls();
+            let before = self.comm.activity();
             if let Some((batch, count, _)) = batches.next() {
                 let output;
                 (output, weight) =
@@ -95,7 +95,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 (own, samples) = (Some(output), count);
             }
             // Only the first batch can be dropped, as nothing has been learnt or logged yet.
-            if let Some(range) = data.fallback.take().filter(|_| self.comm.calls() != calls) {
+            if let Some(range) = data.fallback.take().filter(|_| self.comm.activity() != before) {
                 step.layout.statistics.write(model, step.before);
                 *data = Division::of_part(range);
                 return self.train(data, epoch);

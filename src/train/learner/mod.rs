@@ -3,6 +3,7 @@
 mod division;
 mod epoch;
 mod figure;
+mod inspection;
 mod metrics;
 mod outputs;
 mod replica;

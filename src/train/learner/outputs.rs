@@ -49,17 +49,22 @@ impl Portable {
         });
         Ok(None)
     }
+}
 
-    /// A number for each row of the targets, coarse enough that devices agree on it.
-    pub fn target_digests(&self) -> Vec<u32> {
-        let values: Vec<f64> = self.targets.iter().collect();
-        let width = self.targets.shape()[1..].iter().product::<usize>().max(1);
-        let digest = |row: &[f64]| {
-            let sum: f64 = row.iter().zip(1..).map(|(value, place)| value * f64::from(place)).sum();
-            (sum as f32).to_bits() >> 10
-        };
-        values.chunks(width).map(digest).collect()
-    }
+/// A number for each row of an output's targets, coarse enough that devices agree on it.
+pub fn target_digests(item: &dyn Any) -> Option<Vec<u32>> {
+    let mut targets = None;
+    for_each_type!(Output => {
+        targets = targets.or_else(|| read(&item.downcast_ref::<Output>()?.targets).ok());
+    });
+    let targets = targets?;
+    let values: Vec<f64> = targets.iter().collect();
+    let width = targets.shape()[1..].iter().product::<usize>().max(1);
+    let digest = |row: &[f64]| {
+        let sum: f64 = row.iter().zip(1..).map(|(value, place)| value * f64::from(place)).sum();
+        (sum as f32).to_bits() >> 10
+    };
+    Some(values.chunks(width).map(digest).collect())
 }
 
 fn read<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Result<TensorData, String> {

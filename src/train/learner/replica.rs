@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::mpsc;
 
-use burn::module::{ParamGroup, ParamId};
+use burn::module::ParamGroup;
 use burn::optim::lr_scheduler::LrSchedulerRecord;
 use burn::optim::{GradientsParams, OptimizerRecord};
 use burn::train::checkpoint::{
@@ -23,8 +23,8 @@ pub struct Replica<M: LearnerModel> {
     /// been given clones of one model, and a learner's cannot be replaced.
     pub model: M,
     pub parallel: DataParallel,
-    /// Whether to train the parameters that loading has thawed or frozen in the learner's model.
-    is_trainable: HashMap<ParamId, bool>,
+    /// Whether to train the paths that loading has thawed or frozen in the learner's model.
+    is_trainable: HashMap<String, bool>,
 }
 
 impl<M: LearnerModel> Replica<M> {
