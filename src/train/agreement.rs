@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::env::consts::{ARCH, OS};
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, Param, ParamId};
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, DType, Device, Int, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
 use super::parameters::{self, Parameter};
+use super::paths::{self, PathVisitor};
 use super::precision::widen;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
@@ -80,9 +81,8 @@ pub fn check(
     if comm.size() == 1 {
         return Ok(());
     }
-    let mut visitor =
-        Checksums { comm, is_checked: &is_checked, path: Vec::new(), floats: 0, all: Vec::new() };
-    model.visit(&mut visitor);
+    let mut visitor = Checksums { comm, is_checked: &is_checked, floats: 0, all: Vec::new() };
+    paths::visit(model, &mut visitor);
     let (entries, pending): (Vec<_>, Vec<_>) = visitor.all.into_iter().unzip();
     let own = pending.into_iter().map(|checksum| checksum?()).collect::<Result<Vec<_>>>()?;
 
@@ -138,41 +138,26 @@ struct Entry {
 struct Checksums<'a> {
     comm: &'a Communicator,
     is_checked: &'a dyn Fn(usize) -> bool,
-    path: Vec<String>,
     /// How many float parameters have been visited.
     floats: usize,
     all: Vec<(Entry, Result<PendingChecksum<'a>>)>,
 }
 
-impl Checksums<'_> {
-    fn add<const D: usize, K: Basic>(&mut self, tensor: Tensor<D, K>, floats: Option<Tensor<1>>) {
-        let entry = Entry { path: self.path.join("."), floats };
-        self.all.push((entry, start_checksum(tensor, self.comm)));
-    }
-}
-
-impl ModuleVisitor for Checksums<'_> {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+impl PathVisitor for Checksums<'_> {
+    fn visit_float<const D: usize>(&mut self, path: String, param: &Param<Tensor<D>>) {
         if (self.is_checked)(self.floats) {
             let floats = param.dtype().is_float().then(|| parameters::flatten(param.base()));
-            self.add(param.base(), floats);
+            self.all.push((Entry { path, floats }, start_checksum(param.base(), self.comm)));
         }
         self.floats += 1;
     }
 
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add(param.base(), None);
-    }
-
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add(param.base(), None);
+    fn visit_other<const D: usize, K: Basic>(
+        &mut self,
+        path: String,
+        _: ParamId,
+        tensor: &Tensor<D, K>,
+    ) {
+        self.all.push((Entry { path, floats: None }, start_checksum(tensor.clone(), self.comm)));
     }
 }

@@ -21,6 +21,7 @@ mod loader;
 mod optimizer;
 mod parallel;
 mod parameters;
+mod paths;
 mod precision;
 mod random;
 mod records;

@@ -28,7 +28,8 @@ const BUCKET_BYTES: usize = 2 << 20;
 /// of it.
 ///
 /// Ranks draw different random numbers from `new` on, even if all have seeded their devices alike.
-/// They compare their weights in the first steps and then in every hundredth, and a difference is an error.
+/// They compare their weights in the first steps and then in every hundredth, and a difference is
+/// an error.
 ///
 /// ```
 /// use burn::nn::LinearConfig;

@@ -74,33 +74,6 @@ pub fn nodes(model: &impl Module) -> Vec<Option<u64>> {
     nodes.0
 }
 
-/// The path of each position, as an optimizer's groups know it.
-pub fn paths(model: &impl Module) -> Vec<String> {
-    #[derive(Default)]
-    struct Paths {
-        current: Vec<String>,
-        all: Vec<String>,
-    }
-
-    impl ModuleVisitor for Paths {
-        fn enter_module(&mut self, name: &str, _: &str) {
-            self.current.push(name.into());
-        }
-
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.current.pop();
-        }
-
-        fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
-            self.all.push(self.current.join("."));
-        }
-    }
-
-    let mut paths = Paths::default();
-    model.visit(&mut paths);
-    paths.all
-}
-
 /// Passes each gradient to `take`, with its parameter's first position.
 pub fn drain(model: &impl Module, gradients: GradientsParams, take: impl FnMut(usize, Tensor<1>)) {
     struct Drain<F>(usize, GradientsParams, F);

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use burn::backend::DispatchTensor;
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, GradientCheckpointingStrategy, Int, Tensor};
 
 use super::parameters::{self, Parameter, leaf_like};
+use super::paths::{self, PathVisitor};
 use super::statistics::Statistics;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
@@ -15,7 +16,7 @@ use crate::error::{CollectiveError, Result};
 /// Fails on every rank, with the first parameter in which two ranks' models differ.
 pub fn compare(comm: &Communicator, model: &impl Module) -> Result<()> {
     let mut own = Describe::default();
-    model.visit(&mut own);
+    paths::visit(model, &mut own);
     let first = comm.broadcast_value(Some(&own.lines), 0)?;
     let line =
         |lines: &[String], at: usize| lines.get(at).cloned().unwrap_or("no more parameters".into());
@@ -32,14 +33,18 @@ pub fn compare(comm: &Communicator, model: &impl Module) -> Result<()> {
 
 #[derive(Default)]
 struct Describe {
-    path: Vec<String>,
     paths: HashMap<ParamId, String>,
     lines: Vec<String>,
 }
 
 impl Describe {
-    fn add<const D: usize, K: Basic>(&mut self, id: ParamId, tensor: &Tensor<D, K>, state: &str) {
-        let path = self.path.join(".");
+    fn add<const D: usize, K: Basic>(
+        &mut self,
+        path: String,
+        id: ParamId,
+        tensor: &Tensor<D, K>,
+        state: &str,
+    ) {
         let first = self.paths.entry(id).or_insert(path.clone());
         let tie = if *first == path { String::new() } else { format!(", tied to `{first}`") };
         let dtype = if tensor.dtype().is_bool() { "bool" } else { tensor.dtype().name() };
@@ -47,25 +52,18 @@ impl Describe {
     }
 }
 
-impl ModuleVisitor for Describe {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
+impl PathVisitor for Describe {
+    fn visit_float<const D: usize>(&mut self, path: String, param: &Param<Tensor<D>>) {
+        self.add(path, param.id, param, if param.is_require_grad() { "" } else { ", frozen" });
     }
 
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.add(param.id, param, if param.is_require_grad() { "" } else { ", frozen" });
-    }
-
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add(param.id, param, "");
-    }
-
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add(param.id, param, "");
+    fn visit_other<const D: usize, K: Basic>(
+        &mut self,
+        path: String,
+        id: ParamId,
+        tensor: &Tensor<D, K>,
+    ) {
+        self.add(path, id, tensor, "");
     }
 }
 
@@ -103,7 +101,7 @@ pub fn changes_in_training(model: &impl Module, original: &impl Module) -> HashM
     if changes.iter().all(Option::is_none) {
         return HashMap::new();
     }
-    let paths = parameters::paths(model).into_iter();
+    let paths = paths::of_floats(model).into_iter();
     paths.zip(changes).filter_map(|(path, change)| Some((path, change?))).collect()
 }
 
@@ -122,7 +120,7 @@ pub fn set_trainable<M: Module>(model: M, flags: &HashMap<String, bool>) -> M {
     if flags.is_empty() {
         return model;
     }
-    let paths = parameters::paths(&model);
+    let paths = paths::of_floats(&model);
     model.map(&mut Set(paths.iter().map(|path| flags.get(path).copied())))
 }
 
@@ -173,7 +171,7 @@ fn refuse_tied_statistics(
     }
     let statistics = Statistics::find(model, &parameters::list(model));
     let Some(&at) = repeats.iter().find(|&&at| statistics.contains(at)) else { return Ok(()) };
-    let paths = parameters::paths(model);
+    let paths = paths::of_floats(model);
     Err(comm.invalid(format!(
         "`{}` and `{}` are clones that share their running statistics: call one layer twice, or \
          give the clone its own with `valid().train()`",

@@ -9,7 +9,7 @@ use burn::train::{
 use serde::{Deserialize, Serialize};
 
 use super::division::Division;
-use super::metrics::GroupMetrics;
+use super::metrics::{self, GroupMetrics};
 use super::outputs::{self, Portable};
 use super::replica::Replica;
 use crate::communicator::Communicator;
@@ -235,6 +235,6 @@ impl<M: LearnerModel> Epochs<'_, M> {
             &mut self.components;
         // Events pass through two threads. A flush waits for the first, and a query for the second.
         interrupter.fail_on_error(event_processor.flush());
-        self.metrics.is_first(event_store);
+        metrics::query(event_store);
     }
 }

@@ -47,11 +47,10 @@ impl GroupMetrics {
         })))
     }
 
-    /// Whether `store` reads its figures from this, and not from a logger of the user's. It answers
-    /// once it has logged all that it has been sent.
+    /// Whether `store` reads its figures from this, and not from a logger of the user's.
     pub fn is_first(&self, store: &EventStoreClient) -> bool {
         let before = self.0.lock().reads;
-        store.find_metric("", 0, Aggregate::Mean, &Split::Train);
+        query(store);
         self.0.lock().reads > before
     }
 
@@ -102,6 +101,11 @@ impl GroupMetrics {
         let misread = self.0.lock().misread.take();
         misread.map_or(Ok(()), |name| Err(comm.invalid(refusal(&name))))
     }
+}
+
+/// Asks for a figure that there is not. The store answers once it has logged all that came before.
+pub fn query(store: &EventStoreClient) {
+    store.find_metric("", 0, Aggregate::Mean, &Split::Train);
 }
 
 fn refusal(name: &str) -> String {

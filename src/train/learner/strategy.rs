@@ -62,6 +62,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         if loader::next_pass_of_part(given).is_some() {
             return Err(self.comm.invalid("its validation loader is a part: pass the whole one"));
         }
+        // This fails unless the ranks agree on the length.
         Sharding::new(self.comm, valid.num_items(), 0)?;
         let last = self.comm.broadcast_value(Some(&self.components.num_epochs), 0)?;
         if let Some(rank) =

@@ -15,7 +15,7 @@ use burn::tensor::{Bytes, Tensor};
 pub use self::elementwise::Elementwise;
 use self::guard::{Guard, Update};
 use super::parameters::{self, Parameter};
-use super::records;
+use super::{paths, records};
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 
@@ -108,7 +108,7 @@ impl ShardedOptimizer {
     fn adopt(&mut self, model: &impl Module) -> Result<()> {
         let all = parameters::list(model);
         if all != self.parameters {
-            (self.parameters, self.paths) = (all, parameters::paths(model));
+            (self.parameters, self.paths) = (all, paths::of_floats(model));
         }
         if let Some(loaded) = self.loaded.take() {
             let record = records::from_file(loaded, &self.parameters).map_err(|error| {
