@@ -2,14 +2,16 @@
 //! threads, processes and hosts.
 //!
 //! ```
-//! use burn::tensor::{Device, Tensor};
 //! use burn_ccl::{Communicator, ReduceOperation};
 //!
 //! // One rank under a launcher such as `burn-ccl run`; without one, a group of one.
 //! let comm = Communicator::from_env()?;
 //!
+//! # #[cfg(feature = "burn")] {
+//! # use burn::tensor::{Device, Tensor};
 //! let gradient = Tensor::<2>::ones([2, 3], &Device::flex());
 //! let gradient = comm.all_reduce(gradient, ReduceOperation::Mean)?;
+//! # }
 //!
 //! let mut losses = [0.25_f32, 0.5];
 //! comm.all_reduce(&mut losses[..], ReduceOperation::Max)?;
@@ -43,8 +45,12 @@
 //! | `link`, `signature`, `element`, `rank`, `error` | The words that the others share |
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+#![cfg_attr(
+    not(feature = "burn"),
+    allow(dead_code, unused_imports, reason = "the build with Burn finds what nothing uses")
+)]
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "burn"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
 
@@ -61,11 +67,14 @@ mod kernels;
 mod link;
 mod local;
 mod rank;
+#[cfg(feature = "burn")]
 mod registry;
 mod signature;
 mod strategies;
+#[cfg(feature = "burn")]
 mod tensor;
 mod trace;
+#[cfg(feature = "burn")]
 pub mod train;
 #[cfg(feature = "cuda")]
 mod vendor;
@@ -80,6 +89,7 @@ pub use error::CollectiveError;
 pub use global::fuzzing;
 pub use global::{Orchestrator, Secret, start_global_orchestrator};
 pub use rank::MAX_RANKS;
+#[cfg(feature = "burn")]
 pub use registry::{
     PeerId, all_reduce, broadcast, finish_collective, reduce, register, reset_collective,
 };

@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use burn::backend::StreamId;
 use parking_lot::{Condvar, Mutex};
 
 use super::Communicator;
@@ -64,16 +63,15 @@ impl Communicator {
     /// its buffers, since a borrow could end while peers still use them.
     ///
     /// ```
-    /// use burn::tensor::{Device, Tensor};
     /// use burn_ccl::{Communicator, ReduceOperation::Sum};
     ///
     /// let ranks = Communicator::threads(2)?;
     /// let handles: Vec<_> = ranks.iter().map(|comm| {
-    ///     let tensor = Tensor::<1>::ones([4], &Device::flex());
-    ///     comm.start(move |comm| comm.all_reduce(tensor, Sum))
+    ///     let mut values = vec![1.0_f32; 4];
+    ///     comm.start(move |comm| comm.all_reduce(&mut values, Sum).map(|()| values))
     /// }).collect();
     /// for handle in handles {
-    ///     assert_eq!(handle.wait()?.sum().into_scalar::<f32>(), 8.0);
+    ///     assert_eq!(handle.wait()?, [2.0; 4]);
     /// }
     /// # Ok::<(), burn_ccl::CollectiveError>(())
     /// ```
@@ -92,9 +90,14 @@ impl Communicator {
         super::lifeline::note_use(&self.0);
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
         // On the caller's GPU stream, the calls follow the work that makes their tensors.
-        let (comm, outlet, stream) = (self.clone(), slot.clone(), StreamId::current());
+        #[cfg(feature = "burn")]
+        let calls = {
+            let stream = cubecl_environment::stream::StreamId::current();
+            move |comm: &Self| stream.executes(|| calls(comm))
+        };
+        let (comm, outlet) = (self.clone(), slot.clone());
         let job = Box::new(move || -> Box<dyn FnOnce()> {
-            let result = catch_unwind(AssertUnwindSafe(|| stream.executes(|| calls(&comm))));
+            let result = catch_unwind(AssertUnwindSafe(|| calls(&comm)));
             let result = result.unwrap_or_else(|_| Err(comm.0.panicked()));
             Box::new(move || outlet.fill(result))
         });

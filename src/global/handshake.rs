@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
 use socket2::{SockRef, TcpKeepalive};
 
 use super::secret::Secret;
@@ -35,7 +36,10 @@ pub enum Refusal {
 
 fn noise(secret: &Secret, is_caller: bool) -> Result<snow::HandshakeState, snow::Error> {
     let key = secret.key();
-    let builder = snow::Builder::new(NOISE.parse()?).prologue(&MAGIC)?.psk(0, &key)?;
+    // ring has all but the key exchange.
+    let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
+    let builder = snow::Builder::with_resolver(NOISE.parse()?, Box::new(resolver));
+    let builder = builder.prologue(&MAGIC)?.psk(0, &key)?;
     if is_caller { builder.build_initiator() } else { builder.build_responder() }
 }
 

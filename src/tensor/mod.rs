@@ -5,6 +5,7 @@ mod blocks;
 mod checksum;
 mod description;
 mod device;
+mod dtype;
 mod flat;
 mod host;
 mod many;
