@@ -1,5 +1,6 @@
 //! The `burn-ccl` command.
 
+mod error;
 mod perf;
 mod plan;
 mod run;
@@ -12,8 +13,6 @@ mod values;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Collective communication for Burn.
 #[derive(Parser)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use burn_ccl::{CollectiveConfig, CollectiveError, Orchestrator, Secret, serve_aggregation};
 
-use crate::Result;
+use crate::error::Result;
 
 #[derive(clap::Args)]
 #[command(after_help = "It serves job after job that knows its secret, until it is stopped.")]

@@ -5,7 +5,7 @@ use std::process::{Command, ExitCode};
 
 use burn_ccl::{CollectiveConfig, Communicator};
 
-use crate::Result;
+use crate::error::Result;
 
 #[derive(clap::Args)]
 #[command(after_help = "It needs the job's secret, which --pid finds by itself.")]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
 
-use crate::Result;
+use crate::error::Result;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

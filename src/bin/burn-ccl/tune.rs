@@ -7,7 +7,7 @@ use burn_ccl::plan::{Finding, TuningTable};
 use burn_ccl::{CollectiveConfig, Communicator};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::Result;
+use crate::error::Result;
 use crate::values::{parse_size, positive, size_label};
 
 #[derive(clap::Args)]

@@ -6,7 +6,7 @@ use burn_ccl::{Communicator, ReduceOperation};
 
 use super::options::Options;
 use super::subject::Subject;
-use crate::Result;
+use crate::error::Result;
 
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.03;

@@ -19,7 +19,7 @@ pub use self::options::Options;
 use self::options::{DataType, name};
 use self::report::Row;
 use self::subject::Setup;
-use crate::Result;
+use crate::error::Result;
 
 pub fn main(options: Options) -> Result<()> {
     options.sizes()?;

@@ -6,7 +6,7 @@ use burn_ccl::{CollectiveConfig, ExecutionPlan, ReduceOperation, plan};
 use clap::ValueEnum;
 
 use super::case::Collective;
-use crate::Result;
+use crate::error::Result;
 use crate::values::{parse_size, positive};
 
 const MOST_SIZES: usize = 100_000;

@@ -3,7 +3,7 @@
 use plotters::prelude::*;
 
 use super::report::Row;
-use crate::Result;
+use crate::error::Result;
 use crate::values::size_label;
 
 /// A curve for each type, operator and root. A log scale has no place for size 0.

@@ -7,7 +7,7 @@ use burn_ccl::{CollectiveError, Communicator, Counts, ReduceOperation, Slices};
 
 use super::case::{Case, Collective::*};
 use super::check::{self, Sample};
-use crate::Result;
+use crate::error::Result;
 
 pub trait Subject {
     /// Puts in the inputs of check number `round`.

@@ -3,7 +3,7 @@
 use burn_ccl::plan::{ExecutionPlan, Transfer};
 use plotters::prelude::*;
 
-use crate::Result;
+use crate::error::Result;
 
 const LANE: i32 = 64;
 const STEP: i32 = 72;

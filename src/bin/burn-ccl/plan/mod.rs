@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use burn_ccl::plan::{Collective, ExecutionPlan, Protocol};
 
-use crate::Result;
+use crate::error::Result;
 use crate::values::positive;
 
 #[derive(clap::Subcommand)]

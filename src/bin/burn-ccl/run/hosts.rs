@@ -8,7 +8,7 @@ use std::path::Path;
 
 use burn_ccl::MAX_RANKS;
 
-use crate::Result;
+use crate::error::Result;
 
 const LARGEST_FILE: u64 = 16 << 20;
 

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use burn_ccl::Orchestrator;
 
+use super::launch::Launch;
 use super::output::Pump;
-use super::process::{Launch, Process};
+use super::process::Process;
 use super::system::{self, Signal, Signals};
-use crate::Result;
+use crate::error::Result;
 
 /// After a rank has failed, the others get this long to say why they stop too.
 const TIME_TO_NOTICE: Duration = Duration::from_millis(700);
@@ -50,7 +51,7 @@ pub fn run(launch: &Launch, orchestrator: &Orchestrator, max_restarts: u32) -> R
         failure: None,
     };
     for rank in 0..launch.hosts.len() {
-        match launch.start(rank, &mut job.pumps) {
+        match Process::start(launch, rank, &mut job.pumps) {
             Ok(process) => job.slots.push(Slot { process, restarts: 0, comeback: None }),
             Err(error) => {
                 eprintln!("burn-ccl: {error}");
@@ -120,7 +121,7 @@ impl Job<'_> {
                 );
                 slot.process.signal(system::KILL);
                 slot.comeback = Some((status, admissions));
-                slot.process = self.launch.start(rank, &mut self.pumps)?;
+                slot.process = Process::start(self.launch, rank, &mut self.pumps)?;
             }
             Some(status) => {
                 // The rank that brought the others down may be slower to exit than they are.

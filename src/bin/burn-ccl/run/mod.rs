@@ -2,6 +2,7 @@
 
 mod hosts;
 mod job;
+mod launch;
 mod output;
 mod process;
 mod remote;
@@ -16,8 +17,8 @@ use std::process::ExitCode;
 
 use burn_ccl::{MAX_RANKS, Orchestrator, Secret};
 
-use self::process::Launch;
-use crate::Result;
+use self::launch::Launch;
+use crate::error::Result;
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with the status of the first rank to fail, after stopping the rest.")]

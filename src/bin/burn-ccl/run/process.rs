@@ -1,27 +1,13 @@
 //! One rank's process, here or behind ssh.
 
-use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 
-use burn_ccl::Secret;
-
+use super::launch::Launch;
 use super::output::Pump;
 use super::remote;
 use super::system::{self, Signal};
-
-/// All that starting a rank takes.
-pub struct Launch {
-    /// Of each rank. `None` is this host.
-    pub hosts: Vec<Option<String>>,
-    pub command: Vec<OsString>,
-    pub address: SocketAddr,
-    pub secret: Secret,
-    pub ssh: Vec<String>,
-    pub exports: Vec<String>,
-}
 
 /// Killed when dropped, so that no error leaves a rank behind.
 pub struct Process {
@@ -31,23 +17,14 @@ pub struct Process {
     status: Option<u8>,
 }
 
-impl Launch {
-    pub fn variables(&self, rank: usize) -> [(&'static str, String); 4] {
-        [
-            ("BURN_CCL_RANK", rank.to_string()),
-            ("BURN_CCL_SIZE", self.hosts.len().to_string()),
-            ("BURN_CCL_ADDR", self.address.to_string()),
-            ("BURN_CCL_SECRET", self.secret.expose().into()),
-        ]
-    }
-
+impl Process {
     /// An error keeps its kind, and names the program.
-    pub fn start(&self, rank: usize, pumps: &mut Vec<Pump>) -> io::Result<Process> {
-        let (mut command, input) = match &self.hosts[rank] {
-            Some(host) => (remote::command(&self.ssh, host), Stdio::piped()),
+    pub fn start(launch: &Launch, rank: usize, pumps: &mut Vec<Pump>) -> io::Result<Self> {
+        let (mut command, input) = match &launch.hosts[rank] {
+            Some(host) => (remote::command(&launch.ssh, host), Stdio::piped()),
             None => {
-                let mut command = Command::new(&self.command[0]);
-                command.args(&self.command[1..]).envs(self.variables(rank));
+                let mut command = Command::new(&launch.command[0]);
+                command.args(&launch.command[1..]).envs(launch.variables(rank));
                 // Ranks are not in the terminal's foreground, so reading from it would stop them.
                 let has_input = rank == 0 && !io::stdin().is_terminal();
                 (command, if has_input { Stdio::inherit() } else { Stdio::null() })
@@ -60,7 +37,7 @@ impl Launch {
                 format!("cannot start {}: {error}", command.get_program().display()),
             )
         })?;
-        let mut process = Process { child, remote: None, status: None };
+        let mut process = Self { child, remote: None, status: None };
         let Child { stdin, stdout, stderr, .. } = &mut process.child;
         pumps.push(Pump::start(stdout.take().expect("piped"), io::stdout(), None)?);
         pumps.push(Pump::start(
@@ -69,13 +46,11 @@ impl Launch {
             Some(format!("[rank {rank}] ")),
         )?);
         if let Some(input) = stdin.take() {
-            process.remote = Some(remote::converse(input, remote::script(self, rank)?)?);
+            process.remote = Some(remote::converse(input, remote::script(launch, rank)?)?);
         }
         Ok(process)
     }
-}
 
-impl Process {
     pub fn is_running(&self) -> bool {
         self.status.is_none()
     }

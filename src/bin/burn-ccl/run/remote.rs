@@ -9,7 +9,7 @@ use std::process::{ChildStdin, Command};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use super::process::Launch;
+use super::launch::Launch;
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
 
