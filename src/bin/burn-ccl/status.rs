@@ -20,7 +20,7 @@ pub struct Options {
 
 pub fn main(options: Options) -> Result<ExitCode> {
     if let Some(pid) = options.pid {
-        return as_process(pid);
+        return ask_with_environment_of(pid);
     }
     let config = options.address.into_iter();
     let config = config.fold(CollectiveConfig::default(), CollectiveConfig::with_global_address);
@@ -32,14 +32,14 @@ pub fn main(options: Options) -> Result<ExitCode> {
 }
 
 /// Asks again with the variables of `pid`, whichever launcher has set them.
-fn as_process(pid: u32) -> Result<ExitCode> {
+fn ask_with_environment_of(pid: u32) -> Result<ExitCode> {
     let environment = std::fs::read(format!("/proc/{pid}/environ"))
         .map_err(|error| format!("cannot read the environment of process {pid}: {error}"))?;
     let environment = String::from_utf8_lossy(&environment);
-    // What the dynamic loader reads would run that process's code in this one.
+    // Variables such as `LD_PRELOAD` would load that process's code into ours.
     let is_wanted = |name: &str| !name.starts_with("LD_") && !name.starts_with("GCONV_");
     let variables = environment.split('\0').filter_map(|line| line.split_once('='));
-    let mut again = Command::new(std::env::current_exe()?);
-    again.arg("status").env_clear().envs(variables.filter(|(name, _)| is_wanted(name)));
-    Ok(if again.status()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("status").env_clear().envs(variables.filter(|(name, _)| is_wanted(name)));
+    Ok(if command.status()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -32,10 +32,11 @@ pub fn main(Command::Merge { folder, output }: Command) -> Result<()> {
     traces.sort();
 
     let output = output.unwrap_or_else(|| folder.join("merged.json"));
-    let unwritable = |error| format!("cannot write {}: {error}", output.display());
-    let beside = output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = tempfile::Builder::new().make_in(beside, |path| File::create_new(path));
-    let mut merged = BufWriter::new(draft.map_err(unwritable)?);
+    let write_error = |error| format!("cannot write {}: {error}", output.display());
+    let directory =
+        output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let temporary = tempfile::Builder::new().make_in(directory, |path| File::create_new(path));
+    let mut merged = BufWriter::new(temporary.map_err(write_error)?);
     let mut events = 0;
     merged.write_all(b"[")?;
     for trace in &traces {
@@ -43,7 +44,7 @@ pub fn main(Command::Merge { folder, output }: Command) -> Result<()> {
             .map_err(|error| format!("cannot merge {}: {error}", trace.display()))?;
     }
     merged.write_all(b"\n]\n")?;
-    merged.into_inner()?.persist(&output).map_err(|error| unwritable(error.error))?;
+    merged.into_inner()?.persist(&output).map_err(|error| write_error(error.error))?;
     println!("{}: {events} events from {} files", output.display(), traces.len());
     Ok(())
 }

@@ -36,7 +36,7 @@ pub fn main(Options { threads, sizes, output }: Options) -> Result<()> {
     std::thread::scope(|scope| {
         let start = |comm: Communicator| {
             scope.spawn(|| match comm.rank() {
-                0 => lead(comm, &sizes, &path),
+                0 => tune_and_save(comm, &sizes, &path),
                 _ => comm.tune(&sizes, drop).map(drop).map_err(Into::into),
             })
         };
@@ -45,13 +45,13 @@ pub fn main(Options { threads, sizes, output }: Options) -> Result<()> {
     })
 }
 
-fn lead(comm: Communicator, sizes: &[usize], path: &Path) -> Result<()> {
+fn tune_and_save(comm: Communicator, sizes: &[usize], path: &Path) -> Result<()> {
     let mut table = if path.exists() { TuningTable::load(path)? } else { TuningTable::default() };
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
     let row = |[collective, size, untuned, fastest, tile]: [&str; 5]| {
         let line = format!("{collective:<15}{size:>8}  {untuned:<32}{fastest:<32}{tile}");
-        // A reader that has gone is no reason to lose the table.
+        // Write errors are ignored, so that the table is saved even if stdout has been closed.
         bar.suspend(|| drop(writeln!(io::stdout(), "{}", line.trim_end())));
     };
     row(["collective", "size", "untuned", "fastest", "tile"]);

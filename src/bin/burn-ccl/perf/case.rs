@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use burn_ccl::ReduceOperation;
 
+/// The benchmarks of nccl-tests, under its names.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
-pub enum Collective {
+pub enum Benchmark {
     AllReduce,
     AllGather,
     Broadcast,
@@ -19,9 +20,9 @@ pub enum Collective {
     Sendrecv,
 }
 
-use Collective::*;
+use Benchmark::*;
 
-impl Collective {
+impl Benchmark {
     pub fn reduces(self) -> bool {
         matches!(self, AllReduce | Reduce | ReduceScatter)
     }
@@ -34,12 +35,12 @@ impl Collective {
         !matches!(self, AllReduce | Broadcast | Reduce | Sendrecv)
     }
 
-    /// Whether the figure that counts is the one in place, as it is for the rivals' drivers.
+    /// Whether JSON lines and plots give the in-place time, as the drivers in `benches/rivals` do.
     pub fn is_usually_in_place(self) -> bool {
         matches!(self, AllReduce | Broadcast)
     }
 
-    /// From algorithm bandwidth to the bandwidth that a link needs.
+    /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines them.
     pub fn bus_factor(self, size: usize) -> f64 {
         let remote = (size - 1) as f64 / size as f64;
         match self {
@@ -52,7 +53,7 @@ impl Collective {
 
 #[derive(Clone, Copy)]
 pub struct Case {
-    pub collective: Collective,
+    pub benchmark: Benchmark,
     /// The elements in the largest buffer: a multiple of `size` where there are blocks.
     pub count: usize,
     pub op: Option<ReduceOperation>,
@@ -86,7 +87,7 @@ impl Case {
     }
 
     pub fn input_length(&self) -> usize {
-        match self.collective {
+        match self.benchmark {
             AllGather | Gather => self.block(),
             Scatter if !self.is_root() => 0,
             _ => self.count,
@@ -104,7 +105,7 @@ impl Case {
         start..start + length
     }
 
-    /// The definition of each collective.
+    /// The parts of this rank's output, in order. This defines the right result.
     pub fn sources(&self) -> Vec<Source> {
         let (whole, own) =
             (0..self.count, self.rank * self.block()..(self.rank + 1) * self.block());
@@ -113,7 +114,7 @@ impl Case {
             (0..self.size).map(|rank| from(rank, positions(rank))).collect()
         };
         let root = self.root.unwrap_or(0);
-        match self.collective {
+        match self.benchmark {
             Reduce | Gather if !self.is_root() => Vec::new(),
             AllReduce | Reduce => vec![Source { ranks: 0..self.size, positions: whole }],
             ReduceScatter => vec![Source { ranks: 0..self.size, positions: own }],

@@ -75,18 +75,18 @@ pub fn count_wrong<T: Sample>(case: &Case, round: usize, output: &[T]) -> usize 
 mod tests {
     use clap::ValueEnum;
 
-    use super::super::case::Collective;
+    use super::super::case::Benchmark;
     use super::*;
 
     #[test]
     fn the_check_fails_on_every_kind_of_wrong_output() {
-        for &collective in Collective::value_variants() {
-            let op = collective.reduces().then_some(ReduceOperation::Sum);
+        for &benchmark in Benchmark::value_variants() {
+            let op = benchmark.reduces().then_some(ReduceOperation::Sum);
             let case = Case {
-                collective,
+                benchmark,
                 count: 300,
                 op,
-                root: collective.has_root().then_some(1),
+                root: benchmark.has_root().then_some(1),
                 rank: 1,
                 size: 3,
             };
@@ -102,7 +102,7 @@ mod tests {
             let stale: Vec<f32> = expected(&case, 1).collect();
             let others: Vec<f32> = input(&Case { rank: 2, root: Some(2), ..case }, 0).collect();
             for wrong in [shifted, stale, others] {
-                assert!(count_wrong(&case, 0, &wrong) > right.len() / 2, "{collective:?}");
+                assert!(count_wrong(&case, 0, &wrong) > right.len() / 2, "{benchmark:?}");
             }
         }
     }

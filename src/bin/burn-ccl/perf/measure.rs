@@ -5,38 +5,38 @@ use std::time::Instant;
 use burn_ccl::{Communicator, ReduceOperation};
 
 use super::options::Options;
-use super::subject::Subject;
+use super::workload::Workload;
 use crate::error::Result;
 
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.03;
-const MOST_ITERATIONS: f64 = 20_000.0;
+const MAX_ITERATIONS: f64 = 20_000.0;
 
 #[derive(Clone, Copy)]
 pub struct Measurement {
-    /// Seconds for one call, as `-a` asks.
+    /// Seconds for one call, combined over the ranks as `-a` asks.
     pub seconds: f64,
     /// The same on the slowest rank.
     pub slowest: f64,
-    /// Over all ranks. `None` if nothing was checked.
+    /// Wrong elements on all ranks together. `None` if nothing was checked.
     pub wrong: Option<u64>,
 }
 
 pub fn measure(
-    subject: &mut dyn Subject,
+    workload: &mut dyn Workload,
     comm: &Communicator,
     options: &Options,
 ) -> Result<Measurement> {
     let mut wrong = [0];
     for round in 0..options.checks {
-        subject.load(round)?;
-        subject.call()?;
-        wrong[0] += subject.count_wrong(round)? as u64;
+        workload.load(round)?;
+        workload.call()?;
+        wrong[0] += workload.count_wrong(round)? as u64;
     }
     comm.all_reduce(&mut wrong, ReduceOperation::Sum)?;
 
-    subject.load(0)?;
-    let mut batch = |iterations| batch(subject, comm, options, iterations);
+    workload.load(0)?;
+    let mut batch = |iterations| batch(workload, comm, options, iterations);
     batch(options.warmup)?;
     let sizes: Vec<_> = match options.iters {
         Some(total) => {
@@ -44,7 +44,7 @@ pub fn measure(
         }
         None => {
             let iteration = batch(3)?[1] * options.aggregate as f64;
-            vec![(BATCH_SECONDS / iteration).clamp(1.0, MOST_ITERATIONS) as usize; BATCHES]
+            vec![(BATCH_SECONDS / iteration).clamp(1.0, MAX_ITERATIONS) as usize; BATCHES]
         }
     };
     let mut times = sizes.into_iter().map(batch).collect::<Result<Vec<_>>>()?;
@@ -55,9 +55,9 @@ pub fn measure(
     Ok(Measurement { seconds, slowest, wrong: (options.checks > 0).then_some(wrong[0]) })
 }
 
-/// Seconds for one call: as `-a` asks, and on the slowest rank.
+/// Times `iterations`. Returns the seconds for one call: combined as `-a` asks, then the greatest.
 fn batch(
-    subject: &mut dyn Subject,
+    workload: &mut dyn Workload,
     comm: &Communicator,
     options: &Options,
     iterations: usize,
@@ -65,13 +65,13 @@ fn batch(
     comm.barrier()?;
     let start = Instant::now();
     for _ in 0..iterations {
-        (0..options.aggregate).try_for_each(|_| subject.call())?;
+        (0..options.aggregate).try_for_each(|_| workload.call())?;
         if options.blocking == 1 {
-            subject.finish()?;
+            workload.finish()?;
             comm.barrier()?;
         }
     }
-    subject.finish()?;
+    workload.finish()?;
     let times = comm.all_gather_value(
         &(start.elapsed().as_secs_f64() / (iterations * options.aggregate).max(1) as f64),
     )?;

@@ -6,7 +6,7 @@ mod measure;
 mod options;
 mod plot;
 mod report;
-mod subject;
+mod workload;
 
 use std::io::{self, Write};
 
@@ -16,9 +16,9 @@ use burn_ccl::{Communicator, Handle};
 use self::case::Case;
 use self::check::Sample;
 pub use self::options::Options;
-use self::options::{DataType, name};
+use self::options::{DataTypeChoice, name};
 use self::report::Row;
-use self::subject::Setup;
+use self::workload::Setup;
 use crate::error::Result;
 
 pub fn main(options: Options) -> Result<()> {
@@ -27,7 +27,7 @@ pub fn main(options: Options) -> Result<()> {
     let threads = (0..options.threads).map(|_| {
         let (ranks, options) =
             (Vec::from_iter(ranks.by_ref().take(options.ranks_per_thread)), options.clone());
-        std::thread::Builder::new().spawn(move || drive(ranks, options))
+        std::thread::Builder::new().spawn(move || run_ranks(ranks, options))
     });
     let threads = threads.collect::<io::Result<Vec<_>>>()?;
     let outcomes: Vec<_> = threads
@@ -38,7 +38,7 @@ pub fn main(options: Options) -> Result<()> {
 }
 
 /// Runs the first rank on this thread, and any others as non-blocking calls.
-fn drive(mut ranks: Vec<Communicator>, options: Options) -> Result<()> {
+fn run_ranks(mut ranks: Vec<Communicator>, options: Options) -> Result<()> {
     let start = |comm: Communicator| {
         let options = options.clone();
         comm.start(move |comm| Ok(sweep(comm, &options)))
@@ -48,10 +48,10 @@ fn drive(mut ranks: Vec<Communicator>, options: Options) -> Result<()> {
     others.into_iter().map(Handle::wait).try_for_each(|outcome| outcome?)
 }
 
-/// One rank's part in the whole table.
+/// Measures every row of the table on one rank. Rank 0 prints them.
 fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
-    let (rank, size, collective) = (comm.rank(), comm.size(), options.collective);
-    let (caller, roots) = match options.plan()? {
+    let (rank, size, benchmark) = (comm.rank(), comm.size(), options.benchmark);
+    let (timed, roots) = match options.plan()? {
         Some((plan, root)) => (comm.executor(&plan)?, vec![root]),
         None => (comm.clone(), options.roots(size)?),
     };
@@ -60,17 +60,17 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
         if rank == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
     let title = format!(
         "{} of {}, {size} ranks",
-        name(collective),
+        name(benchmark),
         options.device().map_or("slices".into(), |device| format!("{device} tensors"))
     );
     if !options.json {
-        report::write_head(&mut out, &title)?;
+        report::write_header(&mut out, &title)?;
     }
 
     let device = options.device().map(|name| comm.device(name)).transpose()?;
     let (mut rows, data_types) = (Vec::new(), options.data_types());
     for &data_type in &data_types {
-        let (dtype, fill) = typed(data_type);
+        let (dtype, measure_row) = dispatch(data_type);
         if !comm
             .all_gather_value(&device.as_ref().is_none_or(|it| it.supports_dtype(dtype)))?
             .iter()
@@ -85,7 +85,7 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
             for (&root, &bytes) in
                 roots.iter().flat_map(|root| sizes.iter().map(move |bytes| (root, bytes)))
             {
-                let case = Case { collective, count: 0, op, root, rank, size };
+                let case = Case { benchmark, count: 0, op, root, rank, size };
                 let mut row = Row {
                     case,
                     bytes,
@@ -93,7 +93,7 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
                     op: op_name.clone(),
                     measurements: [None; 2],
                 };
-                fill(&mut row, [comm, &caller], device.as_ref(), options)?;
+                measure_row(&mut row, [comm, &timed], device.as_ref(), options)?;
                 if options.json {
                     row.write_json(&mut out)?
                 } else {
@@ -106,7 +106,7 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
 
     let wrong = rows.iter().filter_map(Row::wrong).sum();
     if !options.json {
-        report::write_foot(&mut out, &rows, wrong)?;
+        report::write_footer(&mut out, &rows, wrong)?;
     }
     if let Some(path) = options.plot.as_ref().filter(|_| rank == 0) {
         std::fs::write(path, plot::draw(&rows, &title)?)
@@ -115,46 +115,45 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
     if wrong == 0 { Ok(()) } else { Err(format!("{wrong} elements were wrong").into()) }
 }
 
-type Fill = fn(&mut Row, [&Communicator; 2], Option<&Device>, &Options) -> Result<()>;
+type MeasureRow = fn(&mut Row, [&Communicator; 2], Option<&Device>, &Options) -> Result<()>;
 
-fn typed(data_type: DataType) -> (DType, Fill) {
-    fn of<T: Sample>() -> (DType, Fill) {
-        (T::dtype(), fill::<T>)
+fn dispatch(data_type: DataTypeChoice) -> (DType, MeasureRow) {
+    fn of<T: Sample>() -> (DType, MeasureRow) {
+        (T::dtype(), measure_row::<T>)
     }
     match data_type {
-        DataType::Int8 => of::<i8>(),
-        DataType::Uint8 => of::<u8>(),
-        DataType::Int16 => of::<i16>(),
-        DataType::Uint16 => of::<u16>(),
-        DataType::Int32 => of::<i32>(),
-        DataType::Uint32 => of::<u32>(),
-        DataType::Int64 => of::<i64>(),
-        DataType::Uint64 => of::<u64>(),
-        DataType::Half => of::<f16>(),
-        DataType::Bfloat16 => of::<bf16>(),
-        DataType::Double => of::<f64>(),
-        DataType::Float | DataType::All => of::<f32>(),
+        DataTypeChoice::Int8 => of::<i8>(),
+        DataTypeChoice::Uint8 => of::<u8>(),
+        DataTypeChoice::Int16 => of::<i16>(),
+        DataTypeChoice::Uint16 => of::<u16>(),
+        DataTypeChoice::Int32 => of::<i32>(),
+        DataTypeChoice::Uint32 => of::<u32>(),
+        DataTypeChoice::Int64 => of::<i64>(),
+        DataTypeChoice::Uint64 => of::<u64>(),
+        DataTypeChoice::Half => of::<f16>(),
+        DataTypeChoice::Bfloat16 => of::<bf16>(),
+        DataTypeChoice::Double => of::<f64>(),
+        DataTypeChoice::Float | DataTypeChoice::All => of::<f32>(),
     }
 }
 
-/// Rounds the row's size down to whole elements and blocks, and measures it. `caller` makes the
+/// Rounds the row's size down to whole elements and blocks, and measures it. `timed` makes the
 /// calls that are timed, and `comm` all others.
-fn fill<T: Sample>(
+fn measure_row<T: Sample>(
     row: &mut Row,
-    [comm, caller]: [&Communicator; 2],
+    [comm, timed]: [&Communicator; 2],
     device: Option<&Device>,
     options: &Options,
 ) -> Result<()> {
-    let blocks = if options.collective.has_blocks() { comm.size() } else { 1 };
+    let blocks = if options.benchmark.has_blocks() { comm.size() } else { 1 };
     row.case.count = row.bytes / size_of::<T>() / blocks * blocks;
     row.bytes = row.case.count * size_of::<T>();
     for in_place in [false, true] {
-        if !options.json || in_place == options.collective.is_usually_in_place() {
-            let setup =
-                Setup { comm: caller, case: row.case, in_place, shared: options.shared > 0 };
-            if let Some(mut subject) = setup.subject::<T>(device)? {
+        if !options.json || in_place == options.benchmark.is_usually_in_place() {
+            let setup = Setup { comm: timed, case: row.case, in_place, shared: options.shared > 0 };
+            if let Some(mut workload) = setup.workload::<T>(device)? {
                 row.measurements[usize::from(in_place)] =
-                    Some(measure::measure(&mut *subject, comm, options)?);
+                    Some(measure::measure(&mut *workload, comm, options)?);
             }
         }
     }

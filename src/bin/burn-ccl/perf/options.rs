@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use burn_ccl::{CollectiveConfig, ExecutionPlan, ReduceOperation, plan};
 use clap::ValueEnum;
 
-use super::case::Collective;
+use super::case::Benchmark;
 use crate::error::Result;
 use crate::values::{parse_size, positive};
 
-const MOST_SIZES: usize = 100_000;
+const MAX_SIZES: usize = 100_000;
 
 #[derive(Clone, clap::Args)]
 #[command(
@@ -17,7 +17,8 @@ const MOST_SIZES: usize = 100_000;
 )]
 pub struct Options {
     /// What to time
-    pub collective: Collective,
+    #[arg(value_name = "COLLECTIVE")]
+    pub benchmark: Benchmark,
 
     /// Threads in each process
     #[arg(short = 't', long = "nthreads", default_value_t = 1, value_parser = positive())]
@@ -44,10 +45,10 @@ pub struct Options {
 
     /// Operator, for collectives that reduce
     #[arg(short = 'o', long, default_value = "sum")]
-    op: Operator,
+    op: OperatorChoice,
     /// Element type
     #[arg(short = 'd', long = "datatype", default_value = "float")]
-    data_type: DataType,
+    data_type: DataTypeChoice,
     /// Root, for collectives that have one: a rank, or `all`
     #[arg(short = 'r', long, default_value = "0")]
     root: String,
@@ -99,8 +100,9 @@ pub struct Options {
     pub plot: Option<PathBuf>,
 }
 
+/// The values of `-o`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Operator {
+enum OperatorChoice {
     Sum,
     Prod,
     Max,
@@ -110,8 +112,9 @@ enum Operator {
     All,
 }
 
+/// The values of `-d`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum DataType {
+pub enum DataTypeChoice {
     #[value(alias = "i8")]
     Int8,
     #[value(alias = "u8")]
@@ -139,11 +142,12 @@ pub enum DataType {
     All,
 }
 
+/// How `value` is spelled on the command line.
 pub fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("no value is hidden").get_name().into()
 }
 
-/// `choice`, or every other value if it is the last one, which stands for all.
+/// The values that `choice` stands for. The last variant of `T` must be `All`.
 fn expand<T: ValueEnum + Copy + PartialEq>(choice: T) -> Vec<T> {
     let (&all, each) = T::value_variants().split_last().expect("there are values");
     if choice == all { each.into() } else { vec![choice] }
@@ -165,9 +169,9 @@ impl Options {
             factor => size.checked_mul(factor).map(|size| size.max(1)),
         };
         let sizes = std::iter::successors(Some(smallest), next).take_while(|&size| size <= largest);
-        match Vec::from_iter(sizes.take(MOST_SIZES + 1)) {
-            sizes if sizes.len() > MOST_SIZES => {
-                Err(format!("that is over {MOST_SIZES} sizes: raise -i or use -f").into())
+        match Vec::from_iter(sizes.take(MAX_SIZES + 1)) {
+            sizes if sizes.len() > MAX_SIZES => {
+                Err(format!("that is over {MAX_SIZES} sizes: raise -i or use -f").into())
             }
             sizes => Ok(sizes),
         }
@@ -178,28 +182,28 @@ impl Options {
         self.device.as_deref().or(self.tensor.then_some("cpu"))
     }
 
-    pub fn data_types(&self) -> Vec<DataType> {
+    pub fn data_types(&self) -> Vec<DataTypeChoice> {
         expand(self.data_type)
     }
 
-    /// Each under its name in the table.
+    /// The operators to time, each with its name in the table.
     pub fn operators(&self) -> Vec<(String, Option<ReduceOperation>)> {
-        if !self.collective.reduces() {
+        if !self.benchmark.reduces() {
             return vec![("none".into(), None)];
         }
         let operation = |op| match op {
-            Operator::Prod => ReduceOperation::Prod,
-            Operator::Max => ReduceOperation::Max,
-            Operator::Min => ReduceOperation::Min,
-            Operator::Avg => ReduceOperation::Mean,
-            Operator::Sum | Operator::All => ReduceOperation::Sum,
+            OperatorChoice::Prod => ReduceOperation::Prod,
+            OperatorChoice::Max => ReduceOperation::Max,
+            OperatorChoice::Min => ReduceOperation::Min,
+            OperatorChoice::Avg => ReduceOperation::Mean,
+            OperatorChoice::Sum | OperatorChoice::All => ReduceOperation::Sum,
         };
         expand(self.op).into_iter().map(|op| (name(op), Some(operation(op)))).collect()
     }
 
     pub fn roots(&self, size: usize) -> Result<Vec<Option<usize>>> {
         match self.root.parse() {
-            _ if !self.collective.has_root() => Ok(vec![None]),
+            _ if !self.benchmark.has_root() => Ok(vec![None]),
             _ if self.root == "all" => Ok((0..size).map(Some).collect()),
             Ok(root) if root < size => Ok(vec![Some(root)]),
             _ => {
@@ -214,21 +218,21 @@ impl Options {
         let Some(plan) = self.plan.as_ref().map(ExecutionPlan::load).transpose()? else {
             return Ok(None);
         };
-        let (collective, root) = match plan.collective() {
-            plan::Collective::AllReduce => (Collective::AllReduce, None),
-            plan::Collective::Reduce(root) => (Collective::Reduce, Some(root)),
-            plan::Collective::Broadcast(root) => (Collective::Broadcast, Some(root)),
-            plan::Collective::AllGather => (Collective::AllGather, None),
-            plan::Collective::ReduceScatter => (Collective::ReduceScatter, None),
-            plan::Collective::AllToAll => (Collective::Alltoall, None),
-            plan::Collective::Gather(root) => (Collective::Gather, Some(root)),
-            plan::Collective::Scatter(root) => (Collective::Scatter, Some(root)),
+        let (benchmark, root) = match plan.collective() {
+            plan::Collective::AllReduce => (Benchmark::AllReduce, None),
+            plan::Collective::Reduce(root) => (Benchmark::Reduce, Some(root)),
+            plan::Collective::Broadcast(root) => (Benchmark::Broadcast, Some(root)),
+            plan::Collective::AllGather => (Benchmark::AllGather, None),
+            plan::Collective::ReduceScatter => (Benchmark::ReduceScatter, None),
+            plan::Collective::AllToAll => (Benchmark::Alltoall, None),
+            plan::Collective::Gather(root) => (Benchmark::Gather, Some(root)),
+            plan::Collective::Scatter(root) => (Benchmark::Scatter, Some(root)),
         };
-        if collective != self.collective {
+        if benchmark != self.benchmark {
             return Err(format!(
                 "the plan is for {}, not {}",
-                name(collective),
-                name(self.collective)
+                name(benchmark),
+                name(self.benchmark)
             )
             .into());
         }
@@ -239,16 +243,16 @@ impl Options {
         let config =
             CollectiveConfig::default().with_num_devices(self.threads * self.ranks_per_thread);
         let Some(strategy) = &self.strategy else { return Ok(config) };
-        let config = match self.collective {
-            Collective::AllReduce => strategy.parse().map(|it| config.with_all_reduce_strategy(it)),
-            Collective::Reduce => strategy.parse().map(|it| config.with_reduce_strategy(it)),
-            Collective::Broadcast => strategy.parse().map(|it| config.with_broadcast_strategy(it)),
-            Collective::AllGather | Collective::ReduceScatter => {
+        let config = match self.benchmark {
+            Benchmark::AllReduce => strategy.parse().map(|it| config.with_all_reduce_strategy(it)),
+            Benchmark::Reduce => strategy.parse().map(|it| config.with_reduce_strategy(it)),
+            Benchmark::Broadcast => strategy.parse().map(|it| config.with_broadcast_strategy(it)),
+            Benchmark::AllGather | Benchmark::ReduceScatter => {
                 strategy.parse().map(|it| config.with_block_strategy(it))
             }
             _ if matches!(strategy.as_str(), "auto" | "direct") => Ok(config),
             _ => Err(format!("`{strategy}` is not one of auto, direct")),
         };
-        Ok(config.map_err(|error| format!("--strategy for {}: {error}", name(self.collective)))?)
+        Ok(config.map_err(|error| format!("--strategy for {}: {error}", name(self.benchmark)))?)
     }
 }

@@ -16,8 +16,8 @@ pub fn draw(rows: &[Row], title: &str) -> Result<String> {
     };
     type Figure = fn(&Row) -> f64;
     let panels: [(&str, Figure); 2] = [
-        ("time (us)", |row| row.headline().slowest * 1e6),
-        ("bus bandwidth (GB/s)", |row| row.bandwidths(row.headline().slowest).1.max(1e-4)),
+        ("time (us)", |row| row.primary().slowest * 1e6),
+        ("bus bandwidth (GB/s)", |row| row.bandwidths(row.primary().slowest).1.max(1e-4)),
     ];
     let extent = |figure: Figure| {
         let values = || rows.iter().map(|row| figure(row));

@@ -16,10 +16,9 @@ pub struct Row {
 }
 
 impl Row {
-    /// The one that JSON lines and plots give.
-    pub fn headline(&self) -> Measurement {
-        let measurement =
-            self.measurements[usize::from(self.case.collective.is_usually_in_place())];
+    /// The measurement that JSON lines and plots give.
+    pub fn primary(&self) -> Measurement {
+        let measurement = self.measurements[usize::from(self.case.benchmark.is_usually_in_place())];
         measurement.expect("the usual way is always measured")
     }
 
@@ -27,18 +26,18 @@ impl Row {
         self.measurements.iter().flatten().map(|measurement| measurement.wrong).sum()
     }
 
-    /// Of the algorithm and of the bus, in GB/s.
+    /// Algorithm bandwidth and bus bandwidth, in GB/s.
     pub fn bandwidths(&self, seconds: f64) -> (f64, f64) {
         let algorithm = self.bytes as f64 / seconds / 1e9;
-        (algorithm, algorithm * self.case.collective.bus_factor(self.case.size))
+        (algorithm, algorithm * self.case.benchmark.bus_factor(self.case.size))
     }
 
     pub fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
-        let seconds = self.headline().slowest;
+        let seconds = self.primary().slowest;
         let (algorithm, bus) = self.bandwidths(seconds);
         let round = |value: f64| (value * 1e4).round() / 1e4;
         let line = serde_json::json!({
-            "collective": name(self.case.collective),
+            "collective": name(self.case.benchmark),
             "ranks": self.case.size,
             "bytes": self.bytes,
             "type": self.data_type,
@@ -54,7 +53,7 @@ impl Row {
 
     pub fn write_line(&self, out: &mut impl Write) -> io::Result<()> {
         let Self { case, bytes, data_type, op, .. } = self;
-        let count = if case.collective.has_blocks() { case.block() } else { case.count };
+        let count = if case.benchmark.has_blocks() { case.block() } else { case.count };
         let root = case.root.map_or(-1, |root| root as i64);
         write!(out, "{bytes:>12}  {count:>12}  {data_type:>8}  {op:>6}  {root:>6}")?;
         for measurement in self.measurements {
@@ -82,7 +81,7 @@ fn write_cells(out: &mut impl Write, [time, algorithm, bus, wrong]: [&str; 4]) -
     write!(out, "  {time:>7}  {algorithm:>6}  {bus:>6}  {wrong:>6}")
 }
 
-pub fn write_head(out: &mut impl Write, title: &str) -> io::Result<()> {
+pub fn write_header(out: &mut impl Write, title: &str) -> io::Result<()> {
     writeln!(out, "# {title}\n#\n#{:>53}{:^33}{:^33}", "", "out-of-place", "in-place")?;
     let lines = [
         (["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"]),
@@ -97,7 +96,7 @@ pub fn write_head(out: &mut impl Write, title: &str) -> io::Result<()> {
     Ok(())
 }
 
-pub fn write_foot(out: &mut impl Write, rows: &[Row], wrong: u64) -> io::Result<()> {
+pub fn write_footer(out: &mut impl Write, rows: &[Row], wrong: u64) -> io::Result<()> {
     let bus = |row: &Row| row.measurements.map(|it| Some(row.bandwidths(it?.seconds).1));
     let bandwidths: Vec<_> = rows.iter().flat_map(bus).flatten().collect();
     writeln!(out, "# Out of bounds values : {wrong} {}", if wrong == 0 { "OK" } else { "FAILED" })?;

@@ -15,7 +15,7 @@ pub enum Command {
     /// Write a built-in strategy as a plan
     Export {
         /// What the plan computes
-        collective: Name,
+        collective: CollectiveName,
         /// How many ranks it is for
         #[arg(short = 'n', long, value_parser = positive())]
         ranks: usize,
@@ -51,7 +51,7 @@ pub enum Command {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
-pub enum Name {
+pub enum CollectiveName {
     AllReduce,
     Reduce,
     Broadcast,
@@ -82,14 +82,14 @@ pub fn main(command: Command) -> Result<()> {
     match command {
         Command::Export { collective, ranks, strategy, hosts, root, packets, output } => {
             let collective = match collective {
-                Name::AllReduce => Collective::AllReduce,
-                Name::Reduce => Collective::Reduce(root),
-                Name::Broadcast => Collective::Broadcast(root),
-                Name::AllGather => Collective::AllGather,
-                Name::ReduceScatter => Collective::ReduceScatter,
-                Name::AllToAll => Collective::AllToAll,
-                Name::Gather => Collective::Gather(root),
-                Name::Scatter => Collective::Scatter(root),
+                CollectiveName::AllReduce => Collective::AllReduce,
+                CollectiveName::Reduce => Collective::Reduce(root),
+                CollectiveName::Broadcast => Collective::Broadcast(root),
+                CollectiveName::AllGather => Collective::AllGather,
+                CollectiveName::ReduceScatter => Collective::ReduceScatter,
+                CollectiveName::AllToAll => Collective::AllToAll,
+                CollectiveName::Gather => Collective::Gather(root),
+                CollectiveName::Scatter => Collective::Scatter(root),
             };
             let plan = ExecutionPlan::built_in(collective, &strategy, ranks, hosts)?;
             let plan = if packets { plan.with_protocol(Protocol::Packets)? } else { plan };

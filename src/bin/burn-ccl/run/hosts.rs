@@ -10,7 +10,7 @@ use burn_ccl::MAX_RANKS;
 
 use crate::error::Result;
 
-const LARGEST_FILE: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, PartialEq)]
 pub struct Host {
@@ -20,11 +20,11 @@ pub struct Host {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Host>> {
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(LARGEST_FILE + 1)));
+    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES + 1)));
     let text =
         text.map_err(|error| format!("cannot read {} as UTF-8 text: {error}", path.display()))?;
     let hosts = match text.len() as u64 {
-        ..=LARGEST_FILE => parse(text.trim_start_matches('\u{feff}')),
+        ..=MAX_FILE_BYTES => parse(text.trim_start_matches('\u{feff}')),
         _ => Err("it is larger than 16 MiB".into()),
     };
     Ok(hosts.map_err(|error| format!("{}: {error}", path.display()))?)
@@ -66,7 +66,7 @@ fn host(entry: &str) -> Option<Host> {
     }
     let slots = slots.map(str::parse).transpose().ok()?;
     let bare = name.replace(['[', ']'], "");
-    // A name goes to ssh as an argument, and from there into whatever its configuration runs.
+    // ssh may put the name into a shell command such as `ProxyCommand`, so it must be plain.
     let is_plain = |it: char| it.is_ascii_alphanumeric() || "._-@".contains(it);
     let is_name = name.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '_')
         && name.chars().all(is_plain)
@@ -82,19 +82,20 @@ fn host(entry: &str) -> Option<Host> {
 /// none, the ranks are shared out evenly.
 pub fn assign(hosts: &[Host], ranks: Option<usize>) -> Result<Vec<Option<String>>> {
     let slots: usize = hosts.iter().map(|host| host.slots.unwrap_or(1)).sum();
-    let (ranks, is_open) = (ranks.unwrap_or(slots), hosts.iter().all(|host| host.slots.is_none()));
+    let (ranks, has_no_slot_counts) =
+        (ranks.unwrap_or(slots), hosts.iter().all(|host| host.slots.is_none()));
     if ranks > MAX_RANKS {
         return Err(format!("{ranks} ranks are more than the limit of {MAX_RANKS}").into());
-    } else if ranks > slots && !is_open {
+    } else if ranks > slots && !has_no_slot_counts {
         return Err(format!("-n is {ranks}, but the hosts have {slots} slots").into());
     }
-    let seats = hosts.iter().enumerate().flat_map(|(at, Host { name, slots })| {
+    let placements = hosts.iter().enumerate().flat_map(|(at, Host { name, slots })| {
         let even = ranks / hosts.len() + usize::from(at < ranks % hosts.len());
         let is_here = matches!(name.as_str(), "localhost" | "127.0.0.1" | "::1");
-        let count = if is_open { even } else { slots.unwrap_or(1) };
+        let count = if has_no_slot_counts { even } else { slots.unwrap_or(1) };
         std::iter::repeat_n((!is_here).then(|| name.clone()), count)
     });
-    Ok(seats.take(ranks).collect())
+    Ok(placements.take(ranks).collect())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Watches the ranks: restarts those that may be, and sees to it that the rest end together.
+//! Supervises the ranks: restarts a failed one while it has restarts left, or else stops them all.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -6,53 +6,69 @@ use std::time::{Duration, Instant};
 use burn_ccl::Orchestrator;
 
 use super::launch::Launch;
-use super::output::Pump;
+use super::output::Forwarder;
 use super::process::Process;
 use super::system::{self, Signal, Signals};
 use crate::error::Result;
 
-/// After a rank has failed, the others get this long to say why they stop too.
-const TIME_TO_NOTICE: Duration = Duration::from_millis(700);
-/// And this long after being asked to stop, before they are killed.
-const TIME_TO_STOP: Duration = Duration::from_secs(3);
+/// After a rank has failed, the others get this long to report their own errors.
+const REPORT_GRACE: Duration = Duration::from_millis(700);
+/// The time between SIGTERM and SIGKILL.
+const TERMINATE_GRACE: Duration = Duration::from_secs(3);
 
 struct Slot {
     process: Process,
     restarts: u32,
-    /// After a restart: the status that led to it, and the slot's admissions until then.
-    comeback: Option<(u8, u64)>,
+    last_restart: Option<Restart>,
+}
+
+#[derive(Clone, Copy)]
+struct Restart {
+    /// The exit status that caused it.
+    status: u8,
+    /// How often the orchestrator had admitted the rank until then.
+    admissions: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Failure {
+    /// The rank that caused it.
+    rank: usize,
+    status: u8,
+    /// When the first rank was seen to fail.
+    since: Instant,
 }
 
 struct Job<'a> {
     launch: &'a Launch,
     orchestrator: &'a Orchestrator,
     slots: Vec<Slot>,
-    pumps: Vec<Pump>,
+    forwarders: Vec<Forwarder>,
     max_restarts: u32,
-    /// Whether some rank has ended well.
+    /// Whether some rank has exited with status 0.
     is_finishing: bool,
+    /// Whether the ranks have been sent SIGTERM because of `failure`.
     is_stopping: bool,
-    /// The rank that failed first, its status, and since when the job has been failing.
-    failure: Option<(usize, u8, Instant)>,
+    failure: Option<Failure>,
 }
 
 /// Returns the status to exit with.
 pub fn run(launch: &Launch, orchestrator: &Orchestrator, max_restarts: u32) -> Result<u8> {
     let mut signals = Signals::catch()?;
-    let (slots, pumps) = Default::default();
+    let (slots, forwarders) = Default::default();
     let mut job = Job {
         launch,
         orchestrator,
         slots,
-        pumps,
+        forwarders,
         max_restarts,
         is_finishing: false,
         is_stopping: false,
         failure: None,
     };
     for rank in 0..launch.hosts.len() {
-        match Process::start(launch, rank, &mut job.pumps) {
-            Ok(process) => job.slots.push(Slot { process, restarts: 0, comeback: None }),
+        match Process::start(launch, rank, &mut job.forwarders) {
+            Ok(process) => job.slots.push(Slot { process, restarts: 0, last_restart: None }),
             Err(error) => {
                 eprintln!("burn-ccl: {error}");
                 // What a shell would exit with.
@@ -63,10 +79,10 @@ pub fn run(launch: &Launch, orchestrator: &Orchestrator, max_restarts: u32) -> R
     while job.slots.iter().any(|slot| slot.process.is_running()) {
         std::thread::sleep(Duration::from_millis(10));
         signals.forward(|signal| job.signal(signal));
-        (0..job.slots.len()).try_for_each(|rank| job.look_after(rank))?;
-        match job.failure.map(|(.., since)| since.elapsed()) {
-            Some(since) if since > TIME_TO_NOTICE + TIME_TO_STOP => job.signal(system::KILL),
-            Some(since) if since > TIME_TO_NOTICE && !job.is_stopping => {
+        (0..job.slots.len()).try_for_each(|rank| job.supervise(rank))?;
+        match job.failure.map(|failure| failure.since.elapsed()) {
+            Some(since) if since > REPORT_GRACE + TERMINATE_GRACE => job.signal(system::KILL),
+            Some(since) if since > REPORT_GRACE && !job.is_stopping => {
                 job.is_stopping = true;
                 job.signal(system::TERMINATE);
             }
@@ -74,11 +90,11 @@ pub fn run(launch: &Launch, orchestrator: &Orchestrator, max_restarts: u32) -> R
         }
     }
     if job.failure.is_some() {
-        // For the children that ranks have left behind.
+        // Kills any children that the ranks have left behind.
         job.signal(system::KILL);
     }
-    Pump::drain(&job.pumps);
-    let Some((rank, status, _)) = job.failure else { return Ok(0) };
+    Forwarder::drain(&job.forwarders);
+    let Some(Failure { rank, status, .. }) = job.failure else { return Ok(0) };
     eprintln!("burn-ccl: {} failed with status {status}", job.name(rank));
     Ok(status)
 }
@@ -96,12 +112,13 @@ impl Job<'_> {
         self.slots.iter_mut().for_each(|slot| slot.process.signal(signal));
     }
 
-    fn look_after(&mut self, rank: usize) -> io::Result<()> {
+    fn supervise(&mut self, rank: usize) -> io::Result<()> {
         let (name, admissions) = (self.name(rank), self.orchestrator.admissions(rank));
         let slot = &mut self.slots[rank];
-        // A rank that comes back to a job that has finished would wait for it in vain.
+        // A restarted rank that has not rejoined by the time the job finishes would wait for ever.
         let is_over = self.is_finishing && admissions > 0;
-        let too_late = slot.comeback.filter(|&(_, before)| is_over && admissions == before);
+        let too_late =
+            slot.last_restart.filter(|restart| is_over && admissions == restart.admissions);
         if too_late.is_some() {
             slot.process.signal(system::KILL);
         }
@@ -120,15 +137,16 @@ impl Job<'_> {
                     slot.restarts, self.max_restarts
                 );
                 slot.process.signal(system::KILL);
-                slot.comeback = Some((status, admissions));
-                slot.process = Process::start(self.launch, rank, &mut self.pumps)?;
+                slot.last_restart = Some(Restart { status, admissions });
+                slot.process = Process::start(self.launch, rank, &mut self.forwarders)?;
             }
             Some(status) => {
                 // The rank that brought the others down may be slower to exit than they are.
                 let is_cause = !self.is_stopping && self.orchestrator.first_to_stop() == Some(rank);
                 if self.failure.is_none() || is_cause {
-                    let since = self.failure.map_or_else(Instant::now, |(.., since)| since);
-                    self.failure = Some((rank, too_late.map_or(status, |(first, _)| first), since));
+                    let since = self.failure.map_or_else(Instant::now, |failure| failure.since);
+                    let status = too_late.map_or(status, |restart| restart.status);
+                    self.failure = Some(Failure { rank, status, since });
                 }
             }
         }

@@ -60,7 +60,7 @@ pub fn main(options: Options) -> Result<ExitCode> {
     let (secret, address) = match &options.address {
         Some(address) => (Secret::from_env()?, address.as_str()),
         None if hosts.iter().all(Option::is_none) => (Secret::generate()?, "127.0.0.1:0"),
-        // Where IPv6 works, a Unix socket on it takes IPv4 too.
+        // On Unix, a listener on `[::]` accepts IPv4 connections too.
         None if cfg!(unix) && TcpListener::bind("[::1]:0").is_ok() => {
             (Secret::generate()?, "[::]:0")
         }

@@ -11,7 +11,7 @@ pub struct Signal {
 pub const TERMINATE: Signal = Signal { name: "TERM" };
 pub const KILL: Signal = Signal { name: "KILL" };
 
-pub fn isolate(command: &mut Command) -> &mut Command {
+pub fn set_process_group(command: &mut Command) -> &mut Command {
     command
 }
 

@@ -1,4 +1,4 @@
-//! Passes a rank's output on by whole lines, so that ranks do not write into each other's.
+//! Forwards the ranks' output by whole lines, so that lines of different ranks do not interleave.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::Arc;
@@ -7,32 +7,33 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 /// A longer line is passed on in pieces.
-const LONGEST_LINE: u64 = 16 << 20;
+const MAX_LINE_BYTES: u64 = 16 << 20;
 
-pub struct Pump {
+/// A thread that copies one pipe of one rank.
+pub struct Forwarder {
     thread: JoinHandle<()>,
-    /// Odd while a line is being written.
+    /// Incremented before and after each write, so it is odd while a line is being written.
     activity: Arc<AtomicU64>,
 }
 
-impl Pump {
-    /// Without a `mark`, the bytes pass unchanged.
+impl Forwarder {
+    /// Without a `prefix`, the bytes pass unchanged.
     pub fn start(
         from: impl Read + Send + 'static,
         mut to: impl Write + Send + 'static,
-        mark: Option<String>,
+        prefix: Option<String>,
     ) -> io::Result<Self> {
         let activity = Arc::new(AtomicU64::new(0));
         let (mut from, counter) = (BufReader::new(from), activity.clone());
         let thread = thread::Builder::new().spawn(move || {
-            let mut line = Vec::from(mark.as_deref().unwrap_or_default());
+            let mut line = Vec::from(prefix.as_deref().unwrap_or_default());
             let start = line.len();
-            while let Ok(1..) = from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
-                if mark.is_some() && !line.ends_with(b"\n") {
+            while let Ok(1..) = from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
+                if prefix.is_some() && !line.ends_with(b"\n") {
                     line.push(b'\n');
                 }
                 counter.fetch_add(1, Ordering::Relaxed);
-                // If our reader has gone, the rank finds its own pipe closed in turn.
+                // If our own output is closed, returning closes the rank's pipe too.
                 if to.write_all(&line).and_then(|()| to.flush()).is_err() {
                     return;
                 }
@@ -45,12 +46,13 @@ impl Pump {
 
     /// Waits for the last output of ranks that have ended, but not for a silent daemon that has
     /// inherited their pipes.
-    pub fn drain(pumps: &[Self]) {
+    pub fn drain(forwarders: &[Self]) {
         let mut quiet = 0;
         let mut last = Vec::new();
         while quiet < 100 {
-            let running = pumps.iter().filter(|pump| !pump.thread.is_finished());
-            let now: Vec<_> = running.map(|pump| pump.activity.load(Ordering::Relaxed)).collect();
+            let running = forwarders.iter().filter(|forwarder| !forwarder.thread.is_finished());
+            let now: Vec<_> =
+                running.map(|forwarder| forwarder.activity.load(Ordering::Relaxed)).collect();
             if now.is_empty() {
                 return;
             }

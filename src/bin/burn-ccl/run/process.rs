@@ -5,21 +5,25 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 
 use super::launch::Launch;
-use super::output::Pump;
+use super::output::Forwarder;
 use super::remote;
 use super::system::{self, Signal};
 
 /// Killed when dropped, so that no error leaves a rank behind.
 pub struct Process {
     child: Child,
-    /// Takes the signals of a rank on another host.
+    /// For a rank on another host: sends it a signal, by name.
     remote: Option<Sender<&'static str>>,
     status: Option<u8>,
 }
 
 impl Process {
-    /// An error keeps its kind, and names the program.
-    pub fn start(launch: &Launch, rank: usize, pumps: &mut Vec<Pump>) -> io::Result<Self> {
+    /// An error keeps its `ErrorKind`, which decides the exit status, and names the program.
+    pub fn start(
+        launch: &Launch,
+        rank: usize,
+        forwarders: &mut Vec<Forwarder>,
+    ) -> io::Result<Self> {
         let (mut command, input) = match &launch.hosts[rank] {
             Some(host) => (remote::command(&launch.ssh, host), Stdio::piped()),
             None => {
@@ -30,7 +34,10 @@ impl Process {
                 (command, if has_input { Stdio::inherit() } else { Stdio::null() })
             }
         };
-        system::isolate(&mut command).stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
+        system::set_process_group(&mut command)
+            .stdin(input)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let child = command.spawn().map_err(|error| {
             io::Error::new(
                 error.kind(),
@@ -39,14 +46,15 @@ impl Process {
         })?;
         let mut process = Self { child, remote: None, status: None };
         let Child { stdin, stdout, stderr, .. } = &mut process.child;
-        pumps.push(Pump::start(stdout.take().expect("piped"), io::stdout(), None)?);
-        pumps.push(Pump::start(
+        forwarders.push(Forwarder::start(stdout.take().expect("piped"), io::stdout(), None)?);
+        forwarders.push(Forwarder::start(
             stderr.take().expect("piped"),
             io::stderr(),
             Some(format!("[rank {rank}] ")),
         )?);
         if let Some(input) = stdin.take() {
-            process.remote = Some(remote::converse(input, remote::script(launch, rank)?)?);
+            process.remote =
+                Some(remote::start_control_thread(input, remote::script(launch, rank)?)?);
         }
         Ok(process)
     }
@@ -55,7 +63,7 @@ impl Process {
         self.status.is_none()
     }
 
-    /// The status, once, when the process has ended.
+    /// The exit status if the process has ended. Only the first such call returns it.
     pub fn reap(&mut self) -> io::Result<Option<u8>> {
         if !self.is_running() {
             return Ok(None);
@@ -64,7 +72,8 @@ impl Process {
         Ok(self.status)
     }
 
-    /// It reaches the rank's children too. Killing ssh ends the connection, and with it the rank.
+    /// Signals the rank and its children. For a remote rank, SIGKILL goes to ssh: the rank is
+    /// killed when its connection ends.
     pub fn signal(&mut self, signal: Signal) {
         match &self.remote {
             Some(remote) if signal != system::KILL => _ = remote.send(signal.name),

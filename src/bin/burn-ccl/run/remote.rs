@@ -15,7 +15,7 @@ const HEARTBEAT: Duration = Duration::from_secs(3);
 
 /// `kill 0` reaches the whole session that sshd has made, and nothing else. So the rank and its
 /// children end when the connection does, or when it has been silent for 20 s.
-const WATCHER: &str = r#"
+const WATCHDOG: &str = r#"
 exec 3<&0 </dev/null
 (
     trap '' HUP INT QUIT TERM USR1 USR2 TSTP
@@ -43,7 +43,8 @@ pub fn command(ssh: &[String], host: &str) -> Command {
     command
 }
 
-/// The braces make the shell read all of it before it runs any.
+/// The script that starts `rank`. It is one `{ }` block, so that the shell reads all of it before
+/// the watchdog starts to read the same input.
 pub fn script(launch: &Launch, rank: usize) -> io::Result<Vec<u8>> {
     let quote = |word: &OsStr| {
         shlex::bytes::try_quote(word.as_encoded_bytes()).map(Vec::from).map_err(io::Error::other)
@@ -62,7 +63,8 @@ pub fn script(launch: &Launch, rank: usize) -> io::Result<Vec<u8>> {
         script.extend(quote(&assignment)?);
     }
     if launch.address.ip().is_unspecified() {
-        // The address that the host sees us at. On our own host, ours is right already.
+        // The orchestrator listens on every interface, so the rank uses the address that the ssh
+        // connection came from. Over loopback, the address needs no change.
         let port = launch.address.port();
         write!(
             script,
@@ -75,7 +77,7 @@ case ${{1-127.}} in
 esac"#
         )?;
     }
-    write!(script, "{WATCHER}(exec")?;
+    write!(script, "{WATCHDOG}(exec")?;
     for word in &launch.command {
         script.push(b' ');
         script.extend(quote(word)?);
@@ -84,8 +86,11 @@ esac"#
     Ok(script)
 }
 
-/// Sends `script`, and then the name of each signal that is passed to the result.
-pub fn converse(mut input: ChildStdin, script: Vec<u8>) -> io::Result<Sender<&'static str>> {
+/// Writes `script` to ssh, then heartbeats and each signal name that the returned sender is given.
+pub fn start_control_thread(
+    mut input: ChildStdin,
+    script: Vec<u8>,
+) -> io::Result<Sender<&'static str>> {
     let (signals, queue) = mpsc::channel();
     std::thread::Builder::new().spawn(move || -> io::Result<()> {
         input.write_all(&script)?;

@@ -18,7 +18,7 @@ pub const TERMINATE: Signal = Signal { number: SIGTERM, name: "TERM" };
 pub const KILL: Signal = Signal { number: SIGKILL, name: "KILL" };
 
 /// Gives the rank a process group, so that a signal reaches its children too, and only once.
-pub fn isolate(command: &mut Command) -> &mut Command {
+pub fn set_process_group(command: &mut Command) -> &mut Command {
     #[cfg(target_os = "linux")]
     {
         let die_with_launcher =
@@ -35,7 +35,7 @@ pub fn send(child: &mut Child, signal: Signal) {
     let _ = process::kill_process_group(Pid::from_child(child), signal);
 }
 
-/// As a shell reports it.
+/// The exit status as a shell reports it: 128 plus the number of a fatal signal.
 pub fn status_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
@@ -49,12 +49,12 @@ impl Signals {
     pub fn catch() -> io::Result<Self> {
         let mut signals =
             vec![SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
-        // Catching what `nohup` has set aside would undo that for the ranks.
+        // Under `nohup` SIGHUP is ignored. With a handler here, the ranks would not inherit that.
         signals.retain(|&signal| signal != SIGHUP || !is_ignored(signal));
         Ok(Self { caught: signal_hook::iterator::Signals::new(signals)?, interrupts: 0 })
     }
 
-    /// Passes on the signals that have come. A second Ctrl-C kills.
+    /// Passes on the pending signals. A second Ctrl-C kills.
     pub fn forward(&mut self, mut send: impl FnMut(Signal)) {
         for number in self.caught.pending() {
             self.interrupts += u32::from(number == SIGINT);
@@ -62,7 +62,8 @@ impl Signals {
             let signal = Signal { number, name: name.trim_start_matches("SIG") };
             send(if number == SIGINT && self.interrupts > 1 { KILL } else { signal });
             if number == SIGTSTP {
-                // Lets the signal reach other hosts, which would take our silence for a loss.
+                // The signal must reach other hosts before we stop, or their watchdogs would kill
+                // the ranks when the heartbeats end.
                 std::thread::sleep(std::time::Duration::from_millis(50));
                 let _ = signal_hook::low_level::emulate_default_handler(number);
             }

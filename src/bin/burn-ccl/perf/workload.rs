@@ -5,19 +5,19 @@ use std::ops::DerefMut;
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_ccl::{CollectiveError, Communicator, Counts, ReduceOperation, Slices};
 
-use super::case::{Case, Collective::*};
+use super::case::{Benchmark::*, Case};
 use super::check::{self, Sample};
 use crate::error::Result;
 
-pub trait Subject {
-    /// Puts in the inputs of check number `round`.
+pub trait Workload {
+    /// Fills the buffers with the inputs of check number `round`.
     fn load(&mut self, round: usize) -> Result<()>;
     fn call(&mut self) -> std::result::Result<(), CollectiveError>;
     /// Waits for what the calls have left queued on a device.
     fn finish(&self) -> Result<()> {
         Ok(())
     }
-    /// After one call on the inputs of `round`.
+    /// Counts the wrong elements after one call on the inputs of `round`.
     fn count_wrong(&self, round: usize) -> Result<usize>;
 }
 
@@ -30,23 +30,23 @@ pub struct Setup<'a> {
 
 impl<'a> Setup<'a> {
     /// `None` if the collective cannot be called this way.
-    pub fn subject<T: Sample>(
+    pub fn workload<T: Sample>(
         self,
         device: Option<&'a Device>,
-    ) -> Result<Option<Box<dyn Subject + 'a>>> {
-        let Case { collective, rank, .. } = self.case;
+    ) -> Result<Option<Box<dyn Workload + 'a>>> {
+        let Case { benchmark, rank, .. } = self.case;
         let (input, output) = (self.case.input_length(), self.case.output_length());
         Ok(match (device, self.in_place) {
-            (Some(_), true) if !collective.is_usually_in_place() => None,
-            (None, true) if matches!(collective, Alltoallv | Sendrecv) => None,
-            (Some(device), _) => Some(Box::new(OnTensors::<T> {
+            (Some(_), true) if !benchmark.is_usually_in_place() => None,
+            (None, true) if matches!(benchmark, Alltoallv | Sendrecv) => None,
+            (Some(device), _) => Some(Box::new(TensorWorkload::<T> {
                 device,
                 counts: self.case.variable_counts(rank),
                 input: None,
                 output: None,
                 setup: self,
             })),
-            (None, in_place) => Some(Box::new(OnSlices::<T> {
+            (None, in_place) => Some(Box::new(SliceWorkload::<T> {
                 counts: self.case.variable_counts(rank),
                 input: self.allocate(if in_place { 0 } else { input })?,
                 output: self.allocate(if in_place { input.max(output) } else { output })?,
@@ -79,14 +79,14 @@ impl<'a> Setup<'a> {
 
 type Memory<T> = Box<dyn DerefMut<Target = [T]>>;
 
-struct OnSlices<'a, T> {
+struct SliceWorkload<'a, T> {
     setup: Setup<'a>,
     counts: Vec<usize>,
     input: Memory<T>,
     output: Memory<T>,
 }
 
-impl<T: Sample> Subject for OnSlices<'_, T> {
+impl<T: Sample> Workload for SliceWorkload<'_, T> {
     fn load(&mut self, round: usize) -> Result<()> {
         let case = &self.setup.case;
         // No input has this value, so a call that leaves its output alone is caught.
@@ -102,7 +102,7 @@ impl<T: Sample> Subject for OnSlices<'_, T> {
 
     fn call(&mut self) -> std::result::Result<(), CollectiveError> {
         let (setup, input, output) = (&self.setup, &self.input[..], &mut self.output[..]);
-        match setup.case.collective {
+        match setup.case.benchmark {
             Alltoallv => setup.comm.all_to_all_v_slice(input, &self.counts, output, &self.counts),
             Sendrecv => {
                 let (.., next, previous) = setup.arguments();
@@ -127,7 +127,7 @@ impl<T: Sample> Subject for OnSlices<'_, T> {
 fn call_on(setup: &Setup, slices: impl Slices) -> std::result::Result<(), CollectiveError> {
     let (comm, Case { op, root, .. }) = (setup.comm, setup.case);
     let (op, root) = (op.unwrap_or(ReduceOperation::Sum), root.unwrap_or(0));
-    match setup.case.collective {
+    match setup.case.benchmark {
         AllReduce => comm.all_reduce(slices, op),
         Reduce => comm.reduce(slices, op, root),
         Broadcast => comm.broadcast(slices, root),
@@ -136,12 +136,12 @@ fn call_on(setup: &Setup, slices: impl Slices) -> std::result::Result<(), Collec
         Gather => comm.gather_slice(slices, root, Counts::Even),
         Scatter => comm.scatter_slice(slices, root, Counts::Even),
         Alltoall => comm.all_to_all_slice(slices),
-        Alltoallv | Sendrecv => unreachable!("these take their slices apart"),
+        Alltoallv | Sendrecv => unreachable!("these take separate input and output slices"),
     }
 }
 
 /// In place, the result replaces the input. Out of place, the input is cloned for each call.
-struct OnTensors<'a, T: Sample> {
+struct TensorWorkload<'a, T: Sample> {
     setup: Setup<'a>,
     counts: Vec<usize>,
     device: &'a Device,
@@ -149,7 +149,7 @@ struct OnTensors<'a, T: Sample> {
     output: Option<Tensor<1, T::Kind>>,
 }
 
-impl<T: Sample> Subject for OnTensors<'_, T> {
+impl<T: Sample> Workload for TensorWorkload<'_, T> {
     fn load(&mut self, round: usize) -> Result<()> {
         let Setup { comm, case, shared, .. } = &self.setup;
         let data = TensorData::new(check::input::<T>(case, round).collect(), [case.input_length()]);
@@ -165,7 +165,7 @@ impl<T: Sample> Subject for OnTensors<'_, T> {
         let tensor =
             if self.setup.in_place { last.or(self.input.take()) } else { self.input.clone() };
         let tensor = tensor.expect("it has been loaded");
-        self.output = match self.setup.case.collective {
+        self.output = match self.setup.case.benchmark {
             AllReduce => Some(comm.all_reduce(tensor, op)?),
             Reduce => comm.reduce(tensor, op, root)?,
             Broadcast => Some(comm.broadcast(tensor, root)?),
