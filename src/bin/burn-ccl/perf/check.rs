@@ -1,22 +1,18 @@
 //! The inputs, and a reference that shares no code with the library.
 
-use burn::tensor::{Float, Int, bf16, f16, kind::Basic};
 use burn_ccl::{Element, ReduceOperation};
+use half::{bf16, f16};
 
 use super::case::Case;
 
 /// The reference works in `f64`, where all its results are exact, and rounds once.
-pub trait Sample: Element + burn::tensor::Element + PartialEq {
-    type Kind: Basic;
-
+pub trait Sample: Element + PartialEq {
     fn from_exact(value: f64) -> Self;
 }
 
 macro_rules! samples {
-    ($kind:ty: $($type:ty),* => $convert:expr) => {$(
+    ($($type:ty),* => $convert:expr) => {$(
         impl Sample for $type {
-            type Kind = $kind;
-
             fn from_exact(value: f64) -> Self {
                 $convert(value) as Self
             }
@@ -24,11 +20,11 @@ macro_rules! samples {
     )*};
 }
 
-samples!(Float: f32, f64 => std::convert::identity);
-samples!(Float: f16 => f16::from_f64);
-samples!(Float: bf16 => bf16::from_f64);
+samples!(f32, f64 => std::convert::identity);
+samples!(f16 => f16::from_f64);
+samples!(bf16 => bf16::from_f64);
 // Truncates as an integer mean does, then wraps as a sum or a product does.
-samples!(Int: i8, i16, i32, i64, u8, u16, u32, u64 => |value: f64| (value % 2f64.powi(64)) as i128);
+samples!(i8, i16, i32, i64, u8, u16, u32, u64 => |value: f64| (value % 2f64.powi(64)) as i128);
 
 /// A whole number that depends on all its arguments, and that every type holds exactly.
 fn value(case: &Case, round: usize, rank: usize, position: usize) -> f64 {

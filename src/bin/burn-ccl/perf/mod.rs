@@ -6,18 +6,21 @@ mod measure;
 mod options;
 mod plot;
 mod report;
+mod slices;
+#[cfg_attr(not(feature = "burn"), path = "no_tensors.rs")]
+mod tensors;
 mod workload;
 
 use std::io::{self, Write};
 
-use burn::tensor::{DType, Device, bf16, f16};
 use burn_ccl::{Communicator, Handle};
+use half::{bf16, f16};
 
 use self::case::Case;
-use self::check::Sample;
 pub use self::options::Options;
 use self::options::{DataTypeChoice, name};
 use self::report::Row;
+use self::tensors::{TensorDevice, TensorSample};
 use self::workload::Setup;
 use crate::error::Result;
 
@@ -67,15 +70,12 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
         report::write_header(&mut out, &title)?;
     }
 
-    let device = options.device().map(|name| comm.device(name)).transpose()?;
+    let device = options.device().map(|name| TensorDevice::open(comm, name)).transpose()?;
     let (mut rows, data_types) = (Vec::new(), options.data_types());
     for &data_type in &data_types {
-        let (dtype, measure_row) = dispatch(data_type);
-        if !comm
-            .all_gather_value(&device.as_ref().is_none_or(|it| it.supports_dtype(dtype)))?
-            .iter()
-            .all(|&has| has)
-        {
+        let (is_supported, measure_row) = dispatch(data_type);
+        let is_supported_here = device.as_ref().is_none_or(is_supported);
+        if comm.all_gather_value(&is_supported_here)?.contains(&false) {
             match data_types.len() {
                 1 => return Err(format!("the device has no {}", name(data_type)).into()),
                 _ => continue,
@@ -115,11 +115,13 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
     if wrong == 0 { Ok(()) } else { Err(format!("{wrong} elements were wrong").into()) }
 }
 
-type MeasureRow = fn(&mut Row, [&Communicator; 2], Option<&Device>, &Options) -> Result<()>;
+type IsSupported = fn(&TensorDevice) -> bool;
+type MeasureRow = fn(&mut Row, [&Communicator; 2], Option<&TensorDevice>, &Options) -> Result<()>;
 
-fn dispatch(data_type: DataTypeChoice) -> (DType, MeasureRow) {
-    fn of<T: Sample>() -> (DType, MeasureRow) {
-        (T::dtype(), measure_row::<T>)
+/// The generic functions, instantiated for `data_type`.
+fn dispatch(data_type: DataTypeChoice) -> (IsSupported, MeasureRow) {
+    fn of<T: TensorSample>() -> (IsSupported, MeasureRow) {
+        (TensorDevice::supports::<T>, measure_row::<T>)
     }
     match data_type {
         DataTypeChoice::Int8 => of::<i8>(),
@@ -139,10 +141,10 @@ fn dispatch(data_type: DataTypeChoice) -> (DType, MeasureRow) {
 
 /// Rounds the row's size down to whole elements and blocks, and measures it. `timed` makes the
 /// calls that are timed, and `comm` all others.
-fn measure_row<T: Sample>(
+fn measure_row<T: TensorSample>(
     row: &mut Row,
     [comm, timed]: [&Communicator; 2],
-    device: Option<&Device>,
+    device: Option<&TensorDevice>,
     options: &Options,
 ) -> Result<()> {
     let blocks = if options.benchmark.has_blocks() { comm.size() } else { 1 };
@@ -151,7 +153,11 @@ fn measure_row<T: Sample>(
     for in_place in [false, true] {
         if !options.json || in_place == options.benchmark.is_usually_in_place() {
             let setup = Setup { comm: timed, case: row.case, in_place, shared: options.shared > 0 };
-            if let Some(mut workload) = setup.workload::<T>(device)? {
+            let workload = match device {
+                Some(device) => device.workload::<T>(setup),
+                None => slices::workload::<T>(setup)?,
+            };
+            if let Some(mut workload) = workload {
                 row.measurements[usize::from(in_place)] =
                     Some(measure::measure(&mut *workload, comm, options)?);
             }
