@@ -6,15 +6,13 @@ use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use burn::tensor::Tensor;
 use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{Communicator, Handle};
 
-use crate::harness::device;
 use crate::harness::{ALL_LINKS, Links, assert_mentions, config, form, in_parallel, on_each};
 
 /// More than any link holds.
-const LARGE: usize = 5_000_000;
+pub const LARGE: usize = 5_000_000;
 
 fn start_sum(comm: &Communicator, mut values: Vec<u32>) -> Handle<Vec<u32>> {
     comm.start(move |comm| comm.all_reduce(&mut values, Sum).map(|()| values))
@@ -99,22 +97,18 @@ fn messages_keep_their_order_and_pass_collectives() {
             let (rank, next, previous) =
                 (comm.rank(), (comm.rank() + 1) % 5, (comm.rank() + 4) % 5);
             let large = comm.start_send_slice(vec![rank as u32; LARGE], next);
-            let tensor =
-                comm.start_send(Tensor::<2>::full([rank + 1, 2], rank as f32, &device()), next);
+            let small = comm.start_send_slice(vec![rank as f32; 2], next);
             let backwards = comm.start_receive_slice(vec![0_u8; 1], next);
             comm.barrier().unwrap();
 
             let mut values = vec![0; LARGE];
             comm.receive_slice(&mut values, previous).unwrap();
             assert!(values == vec![previous as u32; LARGE]);
-            let received: Tensor<2> = comm.start_receive(previous, &device()).wait().unwrap();
-            assert_eq!(
-                (received.dims(), received.max().into_scalar::<f32>()),
-                ([previous + 1, 2], previous as f32)
-            );
+            let received = comm.start_receive_slice(vec![0_f32; 2], previous).wait().unwrap();
+            assert_eq!(received, [previous as f32; 2]);
             comm.send_slice(&[rank as u8], previous).unwrap();
             assert_eq!(backwards.wait().unwrap(), [next as u8]);
-            assert_eq!((large.wait().unwrap().len(), tensor.wait().unwrap()), (LARGE, ()));
+            assert_eq!((large.wait().unwrap().len(), small.wait().unwrap().len()), (LARGE, 2));
         });
     }
 }

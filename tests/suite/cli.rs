@@ -5,12 +5,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::commands::{
-    BURN_CCL, Running, burn_ccl, json_lines, routes, shell, start_rank, succeed, text,
-};
-use crate::harness::backend;
+use crate::commands::{Running, burn_ccl, json_lines, shell, start_rank, succeed, text};
 
-const COLLECTIVES: &str = "all_reduce all_gather broadcast reduce_scatter reduce alltoall alltoallv scatter gather sendrecv";
+pub const COLLECTIVES: &str = "all_reduce all_gather broadcast reduce_scatter reduce alltoall alltoallv scatter gather sendrecv";
 
 #[test]
 fn output_passes_by_whole_lines_and_only_errors_are_marked() {
@@ -51,43 +48,34 @@ fn signals_reach_every_rank() {
     assert_eq!(job.finish().0, Some(0));
 }
 
-#[test]
-fn perf_checks_every_collective_type_and_operator() {
+/// Runs `perf` with the flags `extra` on every collective, type and operator.
+pub fn check_every_benchmark(extra: &str) {
     for (index, collective) in COLLECTIVES.split(' ').enumerate() {
-        for extra in ["-R 1", "--tensor"] {
-            let words = format!(
-                "run -n 2 -- burn-ccl perf {collective} -t 2 -b 0 -e 40K -i 20K -o all -d all -r all -n 1 -w 0 {extra}"
-            );
-            let table = succeed(burn_ccl(&words).env("BURN_CCL_LINK", ["auto", "tcp"][index % 2]));
-            let rows = table.lines().filter(|line| !line.starts_with('#'));
-            let rows: Vec<Vec<_>> = rows.map(|row| row.split_whitespace().collect()).collect();
-            assert!(
-                rows.len() >= 36 && rows.iter().all(|row| row.len() == 13 && row[8] == "0"),
-                "{table}"
-            );
-            assert!(table.contains("Out of bounds values : 0 OK"));
-        }
+        let words = format!(
+            "run -n 2 -- burn-ccl perf {collective} -t 2 -b 0 -e 40K -i 20K -o all -d all -r all -n 1 -w 0 {extra}"
+        );
+        let table = succeed(burn_ccl(&words).env("BURN_CCL_LINK", ["auto", "tcp"][index % 2]));
+        let rows = table.lines().filter(|line| !line.starts_with('#'));
+        let rows: Vec<Vec<_>> = rows.map(|row| row.split_whitespace().collect()).collect();
+        assert!(
+            rows.len() >= 36 && rows.iter().all(|row| row.len() == 13 && row[8] == "0"),
+            "{table}"
+        );
+        assert!(table.contains("Out of bounds values : 0 OK"));
     }
 }
 
 #[test]
-fn processes_get_right_results_on_every_route_of_the_device() {
-    for (&(link, vendor), collective) in
-        routes().iter().flat_map(|route| COLLECTIVES.split(' ').map(move |name| (route, name)))
-    {
-        let every = if collective == "all_reduce" { "-o all -d all" } else { "-o avg -r all" };
-        // NCCL takes ranks on one device only if they seem to be on different hosts.
-        let script = format!(
-            "NCCL_HOSTID=$BURN_CCL_RANK exec \"$0\" perf {collective} {every} --device {} --sizes 0,24,40004,4200000 -n 1 -w 0 --json",
-            backend()
-        );
-        let mut job = shell(3, &script);
-        job.arg(BURN_CCL).env("BURN_CCL_LINK", link).env("BURN_CCL_VENDOR", vendor);
-        let rows = json_lines(job.env("NCCL_SOCKET_IFNAME", "lo"));
-        assert!(
-            rows.len() >= 4 && rows.iter().all(|row| row["wrong"] == 0),
-            "{link}, {vendor}: {rows:?}"
-        );
+fn perf_checks_every_collective_type_and_operator() {
+    check_every_benchmark("-R 1");
+}
+
+#[cfg(not(feature = "burn"))]
+#[test]
+fn perf_names_the_feature_that_tensors_need() {
+    for words in ["perf all_reduce --tensor", "perf all_reduce --device cuda"] {
+        let (code, errors) = Running::start(&mut burn_ccl(words)).finish();
+        assert!(code == Some(1) && errors.contains("feature `burn`"), "{words}: {errors}");
     }
 }
 

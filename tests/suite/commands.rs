@@ -5,7 +5,7 @@ use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 
-use crate::harness::{backend, free_address, in_parallel, secret};
+use crate::harness::secret;
 
 pub const BURN_CCL: &str = env!("CARGO_BIN_EXE_burn-ccl");
 
@@ -83,32 +83,4 @@ pub fn start_rank(
 ) -> Running {
     command.env("BURN_CCL_RANK", rank.to_string()).env("BURN_CCL_SIZE", size.to_string());
     Running::start(command.env("BURN_CCL_ADDR", address).env("BURN_CCL_LINK", link))
-}
-
-/// Values of `BURN_CCL_LINK` and `BURN_CCL_VENDOR` that lead processes down each route of the device.
-pub fn routes() -> &'static [(&'static str, &'static str)] {
-    match backend().as_str() {
-        "cuda" => &[("auto", "off"), ("tcp", "off"), ("tcp", "nccl")],
-        _ => &[("auto", "off")],
-    }
-}
-
-/// Runs the ignored test `name` as `size` ranks, once for each of the [`routes`].
-pub fn pass_on_each_route(name: &str, size: usize) {
-    for (link, vendor) in routes() {
-        let address = free_address();
-        let start = |rank: usize| {
-            let mut command = Command::new(std::env::current_exe().unwrap());
-            command.args([name, "--exact", "--ignored"]).stdout(Stdio::piped());
-            command.env("BURN_CCL_SECRET", secret().expose()).env("BURN_CCL_TIMEOUT", "300");
-            command.env("BURN_CCL_VENDOR", vendor).env("NCCL_HOSTID", rank.to_string());
-            command.env("NCCL_SOCKET_IFNAME", "lo");
-            start_rank(command, rank, size, &address, link)
-        };
-        let reports = in_parallel((0..size).map(start), |mut rank| {
-            std::io::read_to_string(rank.0.stdout.take().unwrap()).unwrap()
-        });
-        let has_passed = |report: &String| report.contains("ok. 1 passed");
-        assert!(reports.iter().all(has_passed), "{link}, {vendor}: {}", reports.concat());
-    }
 }

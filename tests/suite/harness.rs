@@ -1,11 +1,9 @@
 //! Forms groups of every layout within the test process, with a node where a process would be.
 
 use std::net::TcpListener;
-use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
-use burn::tensor::Device;
 use burn_ccl::{CollectiveConfig, CollectiveError, Communicator, Orchestrator, Secret};
 
 pub type Result<T> = std::result::Result<T, CollectiveError>;
@@ -27,25 +25,6 @@ pub fn config() -> CollectiveConfig {
         .with_secret(secret())
         .with_tuning(Default::default())
         .with_timeout(Duration::from_secs(60))
-}
-
-/// The backend that a `test-*` feature names. `TEST_DEVICE` picks among several.
-pub fn backend() -> String {
-    let by_feature = cfg_select! {
-        feature = "test-cuda" => "cuda",
-        feature = "test-rocm" => "rocm",
-        feature = "test-vulkan" => "vulkan",
-        feature = "test-metal" => "metal",
-        feature = "test-wgpu" => "wgpu",
-        _ => "cpu",
-    };
-    std::env::var("TEST_DEVICE").unwrap_or(by_feature.into())
-}
-
-pub fn device() -> Device {
-    static DEVICE: LazyLock<Device> =
-        LazyLock::new(|| Communicator::threads(1).unwrap()[0].device(&backend()).unwrap());
-    DEVICE.clone()
 }
 
 pub fn secret() -> Secret {

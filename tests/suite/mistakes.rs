@@ -1,22 +1,18 @@
 //! Ranks that disagree, or pass nonsense, all get an error.
 
-use burn::tensor::{Bool, Int, Tensor};
 use burn_ccl::ReduceOperation::{Max, Sum};
 use burn_ccl::{Communicator, Counts};
 
-use crate::harness::device;
-use crate::harness::{ALL_LINKS, Links, Result, assert_mentions, form, in_parallel, on_each};
+use crate::harness::{
+    ALL_LINKS, Links, Result, assert_mentions, config, form, in_parallel, on_each,
+};
 use crate::slices::strategies;
 
 /// What a rank does, given whether it is the odd one out, and what the error must say.
-type Mistake = (fn(&Communicator, bool) -> Result<()>, &'static [&'static str]);
+pub type Mistake = (fn(&Communicator, bool) -> Result<()>, &'static [&'static str]);
 
-fn pick<T>(is_odd: bool, odd: T, usual: T) -> T {
+pub fn pick<T>(is_odd: bool, odd: T, usual: T) -> T {
     if is_odd { odd } else { usual }
-}
-
-fn ones(shape: [usize; 2]) -> Tensor<2> {
-    Tensor::ones(shape, &device())
 }
 
 const DISAGREEMENTS: &[Mistake] = &[
@@ -24,10 +20,6 @@ const DISAGREEMENTS: &[Mistake] = &[
     (
         |comm, odd| comm.all_reduce(&mut vec![0_f32; pick(odd, 0, 900_000)], Sum),
         &["[0]", "[900000]"],
-    ),
-    (
-        |comm, odd| comm.all_reduce(ones(pick(odd, [2, 3], [3, 2])), Sum).map(drop),
-        &["[2, 3]", "[3, 2]"],
     ),
     (
         |comm, odd| {
@@ -51,33 +43,12 @@ const DISAGREEMENTS: &[Mistake] = &[
 ];
 
 const OTHER_DISAGREEMENTS: &[Mistake] = &[
-    (|comm, odd| comm.all_gather(ones([2, pick(odd, 4, 3)]), 0).map(drop), &["[2, 3]", "[2, 4]"]),
-    (
-        |comm, odd| comm.all_gather(ones([2, 2]), pick(odd, 1, 0)).map(drop),
-        &["dimension 0", "dimension 1"],
-    ),
-    (
-        |comm, odd| comm.reduce_scatter(ones([6, pick(odd, 4, 3)]), Sum, 0).map(drop),
-        &["[6, 3]", "[6, 4]"],
-    ),
-    (
-        |comm, odd| comm.all_to_all(ones([pick(odd, 5, 6), 2]), 0, 1).map(drop),
-        &["[5, 2]", "[6, 2]"],
-    ),
-    (|comm, odd| comm.gather(ones([1, 1]), 0, pick(odd, 1, 0)).map(drop), &["root 0", "root 1"]),
     (
         |comm, odd| {
             comm.all_gather_slice(
                 &mut [0_u8; 6],
                 Counts::PerRank(pick(odd, &[1, 2, 3], &[3, 2, 1])),
             )
-        },
-        &["parts"],
-    ),
-    (
-        |comm, odd| {
-            comm.all_reduce_many(vec![ones([1, pick(odd, 1, 2)]), ones([1, pick(odd, 2, 1)])], Sum)
-                .map(drop)
         },
         &["parts"],
     ),
@@ -127,17 +98,6 @@ const NONSENSE: &[Mistake] = &[
         },
         &["add up"],
     ),
-    (|comm, odd| comm.all_gather(ones([1, 1]), pick(odd, 2, 0)).map(drop), &["dimension 2"]),
-    (
-        |comm, odd| {
-            if odd {
-                comm.all_reduce(Tensor::<1, Bool>::empty([1], &device()), Max).map(drop)
-            } else {
-                Ok(())
-            }
-        },
-        &["bool"],
-    ),
     (|comm, odd| if odd { comm.send_slice(&[0_u8], 7) } else { Ok(()) }, &["destination is 7"]),
     (|comm, _| comm.broadcast_value::<u8>(None, 1).map(drop), &["nothing to send"]),
     (
@@ -149,16 +109,6 @@ const NONSENSE: &[Mistake] = &[
             }
         },
         &["String"],
-    ),
-    (
-        |comm, odd| {
-            if odd {
-                comm.broadcast_from::<2, Int>(0, None, &device()).map(drop)
-            } else {
-                comm.broadcast_from(0, Some(ones([1, 1])), &device()).map(drop)
-            }
-        },
-        &["Int", "f32 [1, 1]"],
     ),
 ];
 
@@ -174,24 +124,33 @@ fn check(ranks: Vec<Communicator>, (call, words): Mistake) {
     }
 }
 
-#[test]
-fn disagreements_name_both_values_on_every_link_and_strategy() {
+pub fn check_on_every_link_and_strategy(mistakes: &[Mistake]) {
     in_parallel(ALL_LINKS, |links| {
         for (config, size) in strategies().into_iter().zip([2, 3, 5].into_iter().cycle()) {
-            DISAGREEMENTS
-                .iter()
-                .for_each(|&mistake| check(form(links, size, config.clone()), mistake));
+            for &mistake in mistakes {
+                check(form(links, size, config.clone()), mistake);
+            }
         }
     });
 }
 
-#[test]
-fn every_other_call_is_checked_too() {
+pub fn check_on_every_link(mistakes: &[Mistake]) {
     for links in ALL_LINKS {
-        for &mistake in OTHER_DISAGREEMENTS.iter().chain(NONSENSE) {
-            check(form(links, 3, crate::harness::config()), mistake);
+        for &mistake in mistakes {
+            check(form(links, 3, config()), mistake);
         }
     }
+}
+
+#[test]
+fn disagreements_name_both_values_on_every_link_and_strategy() {
+    check_on_every_link_and_strategy(DISAGREEMENTS);
+}
+
+#[test]
+fn every_other_call_is_checked_too() {
+    check_on_every_link(OTHER_DISAGREEMENTS);
+    check_on_every_link(NONSENSE);
 }
 
 #[test]

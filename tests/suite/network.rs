@@ -3,9 +3,9 @@
 use std::thread;
 use std::time::Duration;
 
-use burn::tensor::bf16;
 use burn_ccl::ReduceOperation::{Mean, Sum};
 use burn_ccl::{Communicator, Orchestrator, serve_aggregation};
+use half::bf16;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 

@@ -2,22 +2,21 @@
 
 use std::ops::DerefMut;
 
-use burn::tensor::{Tensor, bf16};
 use burn_ccl::ReduceOperation::{self, Max, Mean, Sum};
 use burn_ccl::plan::Place::{self, Input, Output, Peer, Scratch};
 use burn_ccl::plan::{Collective, ExecutionPlan, PlanBuilder, Protocol};
 use burn_ccl::{Communicator, Counts};
+use half::bf16;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value as Json, json};
 
 use crate::harness::{
-    ALL_LINKS, Links, assert_mentions, config, device, form, free_address, in_parallel, on_each,
+    ALL_LINKS, Links, assert_mentions, config, form, free_address, in_parallel, on_each,
 };
 use crate::observing::strategies_at;
 use crate::reference::{Value, inputs, reduced};
-use crate::tensors::assert_same;
 
 /// A copy of `values`: in shared memory on most ranks, but which depends on the length.
 fn buffer<T: Value>(comm: &Communicator, values: &[T]) -> Box<dyn DerefMut<Target = [T]>> {
@@ -165,7 +164,7 @@ fn exported_plans_run_on_every_link_with_either_protocol() {
 }
 
 /// Version 1 of the format. It keeps its own term in scratch space, and is wrong in place.
-const STORED: &str = r#"{
+pub const STORED: &str = r#"{
   "version": 1, "name": "stored", "collective": "all_reduce", "ranks": 2, "chunks": 1,
   "min_bytes": 8, "max_bytes": 4000000, "in_place": false, "protocol": "bulk",
   "steps": [
@@ -178,7 +177,7 @@ const STORED: &str = r#"{
 }"#;
 
 #[test]
-fn a_stored_plan_runs_on_slices_and_tensors_within_its_range() {
+fn a_stored_plan_runs_on_slices_within_its_range() {
     let (plan, folder) = (ExecutionPlan::from_json(STORED).unwrap(), tempfile::tempdir().unwrap());
     assert_eq!((plan.name(), plan.sizes(), plan.is_in_place()), ("stored", 8..=4_000_000, false));
     assert_mentions(
@@ -188,11 +187,9 @@ fn a_stored_plan_runs_on_slices_and_tensors_within_its_range() {
     in_parallel(form(Links::SharedMemory, 2, config().with_trace(folder.path())), |comm| {
         let executor = comm.executor(&plan).unwrap();
         check::<f64>(&executor, Collective::AllReduce, Mean, 100_003);
-        let ones = || Tensor::<1>::ones([777], &device());
-        assert_same(executor.all_reduce(ones(), Sum).unwrap(), ones() * 2);
         assert_mentions(&executor.all_reduce(&mut [0_u8], Sum), &["1 bytes", "8 to 4000000"]);
     });
-    assert_eq!(strategies_at(folder.path(), 1, 777 * 4), ["plan stored"]);
+    assert_eq!(strategies_at(folder.path(), 1, 2 * 100_003 * 8), ["plan stored"; 2]);
 }
 
 #[test]

@@ -3,13 +3,12 @@
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use burn::tensor::Tensor;
 use burn_ccl::Communicator;
 use burn_ccl::ReduceOperation::Sum;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::commands::{Running, burn_ccl, json_lines, routes, start_rank, succeed};
-use crate::harness::{device, free_address, secret};
+use crate::commands::{Running, burn_ccl, json_lines, start_rank, succeed};
+use crate::harness::{free_address, secret};
 
 /// Runs [`child`] in a process of its own.
 fn child_command(role: &str) -> Command {
@@ -57,14 +56,6 @@ fn child() {
                 comm.all_gather_value(&std::env::var("BURN_CCL_RANK").unwrap()).unwrap()
             );
         }
-        "device" => {
-            let call = || comm.all_reduce(Tensor::<1>::ones([1 << 24], &device()), Sum).unwrap();
-            call();
-            println!("reduced");
-            loop {
-                call();
-            }
-        }
         "soak" => soak(&comm),
         "exit" => {
             std::thread::sleep(Duration::from_millis(if comm.rank() == 1 { 700 } else { 0 }));
@@ -101,25 +92,6 @@ fn a_killed_process_is_named_by_all_others() {
             );
         }
         assert!(killed.elapsed() < Duration::from_secs(15), "they waited for its child");
-    }
-}
-
-#[test]
-fn a_killed_process_ends_a_call_on_every_route_of_the_device() {
-    for &(link, vendor) in routes() {
-        let address = free_address();
-        let mut ranks = Vec::from_iter((0..3).map(|rank| {
-            let mut command = child_command("device");
-            command.env("BURN_CCL_VENDOR", vendor).env("NCCL_SOCKET_IFNAME", "lo");
-            command.env("NCCL_HOSTID", rank.to_string());
-            start_rank(command, rank, 3, &address, link)
-        }));
-        ranks.iter_mut().for_each(|rank| rank.await_line("reduced"));
-        std::thread::sleep(Duration::from_millis(100));
-        drop(ranks.remove(1));
-        for (_, errors) in ranks.iter_mut().map(Running::finish) {
-            assert!(errors.contains("Lost { rank: 1"), "{link}, {vendor}: {errors}");
-        }
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::fmt::Debug;
 
-use burn::tensor::{bf16, f16};
 use burn_ccl::Element;
 use burn_ccl::ReduceOperation::{self, *};
+use half::{bf16, f16};
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-pub trait Value: Element + burn::tensor::Element + PartialEq + Debug {
+pub trait Value: Element + PartialEq + Debug {
     /// Integers take any value. Floats take those whose results do not depend on the order.
     fn draw(rng: &mut SmallRng) -> Self;
     fn reduce(terms: impl Iterator<Item = Self>, op: ReduceOperation) -> Self;
@@ -99,7 +99,7 @@ pub fn block<'a, T>(whole: &'a [T], counts: &[usize], rank: usize) -> &'a [T] {
 /// Calls a function that is generic over the element, once for each numeric type.
 macro_rules! for_each_number {
     ($function:ident $arguments:tt) => {
-        for_each_number!($function $arguments: f64, f32, burn::tensor::f16, burn::tensor::bf16, i64, i32, i16, i8, u64, u32, u16, u8)
+        for_each_number!($function $arguments: f64, f32, half::f16, half::bf16, i64, i32, i16, i8, u64, u32, u16, u8)
     };
     ($function:ident $arguments:tt: $($type:ty),*) => {{
         $($function::<$type> $arguments;)*

@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Duration;
 
-use burn::tensor::{Device, Tensor};
 use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{AllReduceStrategy, Buffer, Communicator, Orchestrator};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -13,7 +12,7 @@ use crate::harness::{Result, config, in_parallel, secret};
 use crate::processes::test_command;
 
 /// One message holds a broadcast of this length, or one rank's share of an all-reduce.
-const LENGTH: usize = 32 << 10;
+pub const LENGTH: usize = 32 << 10;
 
 fn join(address: &str, rank: usize) -> Communicator {
     let config = config()
@@ -27,7 +26,7 @@ fn join(address: &str, rank: usize) -> Communicator {
     comm
 }
 
-fn call<B: Buffer>(comm: &Communicator, role: &str, buffer: B) -> Result<B::Output> {
+pub fn call<B: Buffer>(comm: &Communicator, role: &str, buffer: B) -> Result<B::Output> {
     if role.contains("broadcast") {
         comm.broadcast(buffer, 0)
     } else {
@@ -57,32 +56,39 @@ fn stop_at(element: *const f32) {
     }
 }
 
-#[test]
-#[ignore = "a rank of other tests"]
-fn child() {
+/// Makes this process stop in rank 1's share of the buffer that begins at `start`.
+pub fn stop_in_own_share(start: *const f32) {
+    stop_at(start.wrapping_add(LENGTH * 3 / 4));
+}
+
+/// Joins as rank 1 if [`outlive`] has started this process. `call` gets the role, and must fail.
+pub fn run_child(call: impl FnOnce(&Communicator, &str) -> Result<()>) {
     let (Ok(role), Ok(address)) = (std::env::var("ROLE"), std::env::var("ADDRESS")) else { return };
     println!("started");
-    let comm = join(&address, 1);
-    let within_own_share = |start: *const f32| start.wrapping_add(LENGTH * 3 / 4);
-    let outcome = if role.contains("tensor") {
-        let tensor = Tensor::<1>::ones([LENGTH], &Device::flex());
-        let flex = tensor.clone().try_into_primitive::<burn::backend::Flex>().unwrap();
-        stop_at(within_own_share(flex.bytes().as_ptr().cast()));
-        drop(flex);
-        call(&comm, &role, tensor).map(drop)
-    } else {
-        let mut values = vec![1_f32; LENGTH];
-        stop_at(within_own_share(values.as_ptr()));
-        call(&comm, &role, &mut values)
-    };
+    let outcome = call(&join(&address, 1), &role);
     assert!(outcome.is_err(), "the call succeeded on memory that had been taken back");
 }
 
-/// Runs `fail` as rank 0, and continues rank 1 once that has been left out. Returns the new group.
-fn outlive<T>(role: &str, fail: impl FnOnce(&Communicator) -> T) -> (Communicator, T) {
+#[test]
+#[ignore = "a rank of another test"]
+fn child() {
+    run_child(|comm, role| {
+        let mut values = vec![1_f32; LENGTH];
+        stop_in_own_share(values.as_ptr());
+        call(comm, role, &mut values)
+    });
+}
+
+/// Runs `fail` as rank 0 and the test `child` as rank 1, and continues that once it has been left
+/// out. Returns the new group.
+pub fn outlive<T>(
+    child: &str,
+    role: &str,
+    fail: impl FnOnce(&Communicator) -> T,
+) -> (Communicator, T) {
     let orchestrator = Orchestrator::start("127.0.0.1:0", secret()).unwrap();
     let address = orchestrator.address().to_string();
-    let mut child = Running::start(test_command("stopped::child", role).env("ADDRESS", &address));
+    let mut child = Running::start(test_command(child, role).env("ADDRESS", &address));
     child.await_line("started");
     let comm = join(&address, 0);
     let kept = fail(&comm);
@@ -100,7 +106,7 @@ fn outlive<T>(role: &str, fail: impl FnOnce(&Communicator) -> T) -> (Communicato
 #[test]
 fn it_changes_no_slice_of_a_survivor_and_gets_an_error() {
     in_parallel(["all_reduce", "broadcast"], |role| {
-        let (survivor, mut values) = outlive(role, |comm| {
+        let (survivor, mut values) = outlive("stopped::child", role, |comm| {
             let mut values = comm.shared_slice::<f32>(LENGTH).unwrap();
             values.fill(5.0);
             call(comm, role, &mut values).unwrap_err();
@@ -109,15 +115,5 @@ fn it_changes_no_slice_of_a_survivor_and_gets_an_error() {
         });
         survivor.all_reduce(&mut values, Sum).unwrap();
         assert!(values[..] == [7.0; LENGTH], "{role}");
-    });
-}
-
-#[test]
-fn it_gets_an_error_if_the_tensor_that_it_used_has_been_freed() {
-    in_parallel(["all_reduce of a tensor", "broadcast of a tensor"], |role| {
-        outlive(role, |comm| {
-            let tensor = comm.shared_tensor(Tensor::<1>::ones([LENGTH], &Device::flex())).unwrap();
-            call(comm, role, tensor).unwrap_err();
-        });
     });
 }

@@ -1,8 +1,8 @@
 //! The values that are easy to get wrong.
 
-use burn::tensor::{bf16, f16};
 use burn_ccl::ReduceOperation::{self, *};
 use burn_ccl::{Communicator, Element};
+use half::{bf16, f16};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 

@@ -9,8 +9,9 @@ use burn::nn::{BatchNorm, BatchNormConfig};
 use burn_ccl::Communicator;
 use burn_ccl::train::{DataParallel, Sharding};
 
-use crate::harness::{Links, assert_mentions, device, on_each};
-use crate::models::{FEATURES, Unbatched, rows};
+use crate::harness::{Links, assert_mentions, on_each};
+use crate::with_burn::backend::device;
+use crate::with_burn::models::{FEATURES, Unbatched, rows};
 
 fn builder(workers: usize) -> DataLoaderBuilder<usize, Vec<usize>> {
     DataLoaderBuilder::new(Unbatched).batch_size(7).num_workers(workers)

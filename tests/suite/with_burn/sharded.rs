@@ -14,8 +14,9 @@ use burn::tensor::Tensor;
 use burn_ccl::Communicator;
 use burn_ccl::train::{DataParallel, ShardedOptimizer};
 
-use crate::harness::{Links, assert_mentions, backend, device, on_each};
-use crate::models::{Given, Mlp, Net, Transformer, adam_config, assert_agree, weights};
+use crate::harness::{Links, assert_mentions, on_each};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::models::{Given, Mlp, Net, Transformer, adam_config, assert_agree, weights};
 
 fn tolerance() -> f32 {
     if backend() == "cpu" { 1e-6 } else { 1e-3 }

@@ -14,9 +14,10 @@ use burn::train::{
 use burn_ccl::Communicator;
 use burn_ccl::train::{Distribute, Sharding, set_batch_weight};
 
-use crate::harness::{Links, device, on_each};
-use crate::learner::figure;
-use crate::models::{Unbatched, assert_agree, weights};
+use crate::harness::{Links, on_each};
+use crate::with_burn::backend::device;
+use crate::with_burn::learner::figure;
+use crate::with_burn::models::{Unbatched, assert_agree, weights};
 
 type Loader = Arc<dyn DataLoader<Vec<usize>>>;
 type Builder = DataLoaderBuilder<usize, Vec<usize>>;

@@ -8,8 +8,9 @@ use burn::tensor::{DType, Device, Int, Tensor, TensorData, bf16, f16};
 use burn_ccl::ReduceOperation::{Max, Mean, Min, Sum};
 use burn_ccl::{CollectiveConfig, Communicator, PeerId};
 
-use crate::harness::{ALL_LINKS, Links, assert_mentions, backend, device, in_parallel, on_each};
-use crate::tensors::assert_same;
+use crate::harness::{ALL_LINKS, Links, assert_mentions, in_parallel, on_each};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::tensors::assert_same;
 
 const NEAR_AND_FAR: [Links; 2] = [Links::Threads, Links::Tcp];
 
@@ -147,7 +148,7 @@ fn rank_on_a_busy_device() {
 #[cfg(all(feature = "cli", unix))]
 #[test]
 fn processes_get_right_values_from_a_busy_device() {
-    crate::commands::pass_on_each_route("devices::rank_on_a_busy_device", 2);
+    crate::with_burn::routes::pass_on_each_route("with_burn::devices::rank_on_a_busy_device", 2);
 }
 
 #[test]
@@ -234,7 +235,7 @@ fn mismatches_and_departures_are_errors() {
 
 #[test]
 fn peer_calls_work_on_the_device() {
-    let _alone = crate::peers::alone();
+    let _alone = crate::with_burn::peers::alone();
     in_parallel(0..2_usize, |rank| {
         let (id, config) = (PeerId::from(rank), CollectiveConfig::default().with_num_devices(2));
         burn_ccl::register::<Dispatch>(id, device().as_dispatch().clone(), config).unwrap();

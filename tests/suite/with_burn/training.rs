@@ -7,8 +7,9 @@ use burn::optim::{GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::tensor::{DType, Device, Tensor};
 use burn_ccl::train::DataParallel;
 
-use crate::harness::{Links, assert_mentions, backend, device, on_each};
-use crate::models::{
+use crate::harness::{Links, assert_mentions, on_each};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::models::{
     Cnn, FEATURES, Mlp, Net, Transformer, adam_config, assert_agree, rows, weights,
 };
 

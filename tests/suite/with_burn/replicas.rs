@@ -7,8 +7,9 @@ use burn::tensor::{Bytes, DType, Device, Int, Tensor};
 use burn_ccl::train::{DataParallel, Elastic};
 use burn_ccl::{CollectiveError, Communicator};
 
-use crate::harness::{Links, Result, assert_mentions, backend, device, on_each};
-use crate::models::{FEATURES, Mlp, Net, assert_agree, weights};
+use crate::harness::{Links, Result, assert_mentions, on_each};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::models::{FEATURES, Mlp, Net, assert_agree, weights};
 
 fn start(comm: &Communicator) -> (DataParallel, Mlp) {
     DataParallel::new(comm, Mlp::new(&device().autodiff())).unwrap()
@@ -250,5 +251,5 @@ fn rank_with_dropout() {
 #[cfg(all(feature = "cli", unix))]
 #[test]
 fn processes_seeded_alike_draw_other_masks_and_the_same_on_a_rerun() {
-    crate::commands::pass_on_each_route("replicas::rank_with_dropout", 3);
+    crate::with_burn::routes::pass_on_each_route("with_burn::replicas::rank_with_dropout", 3);
 }

@@ -11,7 +11,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 use super::model::Model;
-use crate::harness::{backend, device};
+use crate::with_burn::backend::{backend, device};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Entry {

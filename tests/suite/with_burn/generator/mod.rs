@@ -13,7 +13,8 @@ use std::ops::Range;
 use burn_ccl::Communicator;
 
 use self::program::{Entry, Program};
-use crate::harness::{ALL_LINKS, backend, device, on_each};
+use crate::harness::{ALL_LINKS, on_each};
+use crate::with_burn::backend::{backend, device};
 
 fn seeds(on_cpu: Range<u64>) -> Range<u64> {
     let Ok(range) = std::env::var("PROGRAMS") else {
@@ -73,5 +74,5 @@ fn rank() {
 #[cfg(all(feature = "cli", unix))]
 #[test]
 fn programs_train_so_on_processes_too() {
-    crate::commands::pass_on_each_route("generator::rank", 3);
+    crate::with_burn::routes::pass_on_each_route("with_burn::generator::rank", 3);
 }

@@ -3,8 +3,9 @@
 use burn::tensor::{Device, Tensor, Tolerance};
 use burn_ccl::train::Differentiable;
 
-use crate::harness::{Links, device, on_each};
-use crate::models::rows;
+use crate::harness::{Links, on_each};
+use crate::with_burn::backend::device;
+use crate::with_burn::models::rows;
 
 const SIZE: usize = 3;
 

@@ -18,8 +18,9 @@ use burn::train::{
 use burn_ccl::Communicator;
 use burn_ccl::train::Distribute;
 
-use crate::harness::{Links, device, on_each};
-use crate::models::{Mlp, Net, adam_config, assert_agree, rows, weights};
+use crate::harness::{Links, on_each};
+use crate::with_burn::backend::device;
+use crate::with_burn::models::{Mlp, Net, adam_config, assert_agree, rows, weights};
 
 impl InferenceStep for Mlp {
     type Input = Tensor<2>;

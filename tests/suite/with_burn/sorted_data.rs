@@ -22,9 +22,10 @@ use burn::train::{
 };
 use burn_ccl::train::{Distribute, Sharding};
 
-use crate::harness::{Links, backend, device, on_each};
-use crate::learner::figure;
-use crate::models::{Unbatched, assert_agree, weights};
+use crate::harness::{Links, on_each};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::learner::figure;
+use crate::with_burn::models::{Unbatched, assert_agree, weights};
 
 /// Samples below this are of one class, and the rest of the other.
 const MIDDLE: usize = 1000;

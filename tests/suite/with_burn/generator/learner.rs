@@ -17,8 +17,8 @@ use burn_ccl::train::{Distribute, Sharding};
 use super::model::Model;
 use super::program::{Loader, Program};
 use crate::harness::Result;
-use crate::learner::figure;
-use crate::models::{Unbatched, weights};
+use crate::with_burn::learner::figure;
+use crate::with_burn::models::{Unbatched, weights};
 
 impl InferenceStep for Model {
     type Input = Vec<usize>;

@@ -10,7 +10,7 @@ use burn_ccl::train::{DataParallel, Elastic, ShardedOptimizer};
 use super::model::Model;
 use super::program::{Clipping, Entry, MAX_NORM, Program};
 use crate::harness::Result;
-use crate::models::{Given, weights};
+use crate::with_burn::models::{Given, weights};
 
 /// A model that is built as the one before `step` is, with other weights and ids.
 fn fresh(program: &Program, step: usize, salt: usize) -> Model {

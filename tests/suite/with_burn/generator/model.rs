@@ -5,8 +5,8 @@ use burn::nn::{Linear, LinearConfig};
 use burn::tensor::{DType, Tensor, TensorData};
 
 use super::program::Program;
-use crate::harness::{backend, device};
-use crate::models::{FEATURES, rows};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::models::{FEATURES, rows};
 
 const WIDTH: usize = 6;
 

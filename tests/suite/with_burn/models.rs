@@ -11,7 +11,7 @@ use burn::optim::{AdamConfig, ModuleOptimizer};
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_ccl::train::Elementwise;
 
-use crate::harness::device;
+use crate::with_burn::backend::device;
 
 pub const FEATURES: usize = 16;
 

@@ -1,16 +1,17 @@
 //! The collectives on tensors, against Burn's own operations on one device.
 
 use burn::tensor::kind::Basic;
-use burn::tensor::{Bool, Device, Float, Int, Tensor, TensorData, s};
+use burn::tensor::{Bool, Device, Element, Float, Int, Tensor, TensorData, s};
 use burn_ccl::Communicator;
 use burn_ccl::ReduceOperation::{self, *};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use crate::harness::{ALL_LINKS, Links, backend, device, on_each};
+use crate::harness::{ALL_LINKS, Links, on_each};
 use crate::reference::{Value, for_each_number, inputs, reduced};
+use crate::with_burn::backend::{backend, device};
 
-fn tensor<T: Value, K: Basic>(values: &[T], shape: [usize; 3]) -> Tensor<3, K> {
+fn tensor<T: Value + Element, K: Basic>(values: &[T], shape: [usize; 3]) -> Tensor<3, K> {
     let data = TensorData::new(values.into(), shape);
     if T::dtype().is_bool() {
         Tensor::from_data(data, &device())
@@ -42,7 +43,7 @@ fn joined<K: Basic>(parts: impl IntoIterator<Item = Tensor<3, K>>, dim: usize) -
 
 const SHAPE: [usize; 3] = [11, 2, 10];
 
-fn reductions<T: Value, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
+fn reductions<T: Value + Element, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
     let (rank, size) = (comm.rank(), comm.size());
     for (index, op) in ReduceOperation::ALL.into_iter().enumerate() {
         let all = inputs::<T>(rng, size, SHAPE.iter().product());
@@ -75,7 +76,7 @@ fn reductions<T: Value, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
     }
 }
 
-fn movements<T: Value, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
+fn movements<T: Value + Element, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
     let (rank, size) = (comm.rank(), comm.size());
     let all: Vec<_> = inputs::<T>(rng, size, SHAPE.iter().product())
         .iter()
@@ -115,7 +116,7 @@ fn movements<T: Value, K: Basic>(comm: &Communicator, rng: &mut SmallRng) {
     }
 }
 
-fn every_collective<T: Value>(comm: &Communicator, rng: &mut SmallRng) {
+fn every_collective<T: Value + Element>(comm: &Communicator, rng: &mut SmallRng) {
     if !device().supports_dtype(T::dtype()) {
     } else if T::dtype().is_float() {
         reductions::<T, Float>(comm, rng);

@@ -7,8 +7,9 @@ use burn::tensor::{DType, Tensor};
 use burn_ccl::Communicator;
 use burn_ccl::train::DataParallel;
 
-use crate::harness::{Links, assert_mentions, backend, device, on_each};
-use crate::models::{FEATURES, Mlp, Net, assert_agree, rows, weights};
+use crate::harness::{Links, assert_mentions, on_each};
+use crate::with_burn::backend::{backend, device};
+use crate::with_burn::models::{FEATURES, Mlp, Net, assert_agree, rows, weights};
 
 #[derive(Module, Debug)]
 struct Single {

@@ -1,0 +1,22 @@
+//! Plans from outside the crate, on tensors.
+
+use burn::tensor::Tensor;
+use burn_ccl::ExecutionPlan;
+use burn_ccl::ReduceOperation::Sum;
+
+use crate::harness::{Links, config, form, in_parallel};
+use crate::observing::strategies_at;
+use crate::plans::STORED;
+use crate::with_burn::backend::device;
+use crate::with_burn::tensors::assert_same;
+
+#[test]
+fn a_stored_plan_runs_on_tensors() {
+    let (plan, folder) = (ExecutionPlan::from_json(STORED).unwrap(), tempfile::tempdir().unwrap());
+    in_parallel(form(Links::SharedMemory, 2, config().with_trace(folder.path())), |comm| {
+        let executor = comm.executor(&plan).unwrap();
+        let ones = || Tensor::<1>::ones([777], &device());
+        assert_same(executor.all_reduce(ones(), Sum).unwrap(), ones() * 2);
+    });
+    assert_eq!(strategies_at(folder.path(), 1, 777 * 4), ["plan stored"]);
+}
