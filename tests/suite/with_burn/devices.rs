@@ -7,6 +7,7 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, bf16, f16};
 use burn_ccl::ReduceOperation::{Max, Mean, Min, Sum};
 use burn_ccl::{CollectiveConfig, Communicator, PeerId};
+use serial_test::serial;
 
 use crate::harness::{ALL_LINKS, Links, assert_mentions, in_parallel, on_each};
 use crate::with_burn::backend::{backend, device};
@@ -234,8 +235,8 @@ fn mismatches_and_departures_are_errors() {
 }
 
 #[test]
+#[serial(peer_table)]
 fn peer_calls_work_on_the_device() {
-    let _alone = crate::with_burn::peers::alone();
     in_parallel(0..2_usize, |rank| {
         let (id, config) = (PeerId::from(rank), CollectiveConfig::default().with_num_devices(2));
         burn_ccl::register::<Dispatch>(id, device().as_dispatch().clone(), config).unwrap();

@@ -1,6 +1,5 @@
 //! The peer interface. Each backend has a table of its own, so two backends can be two nodes.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use burn::backend::tensor::FloatTensor;
@@ -8,15 +7,9 @@ use burn::backend::{Autodiff, Backend, Dispatch, Flex, read_sync};
 use burn::tensor::TensorData;
 use burn_ccl::ReduceOperation::{Mean, Sum};
 use burn_ccl::*;
+use serial_test::serial;
 
 use crate::harness::{Result, assert_mentions, config, free_address, in_parallel};
-
-pub fn alone() -> MutexGuard<'static, ()> {
-    static TABLES: Mutex<()> = Mutex::new(());
-    let guard = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
-    reset_collective::<Flex>();
-    guard
-}
 
 fn tensor<B: Backend>(value: f32) -> FloatTensor<B> {
     B::float_from_data(TensorData::new(vec![value; 6], [2, 3]), &Default::default())
@@ -55,8 +48,9 @@ fn node<B: Backend>(own: &[usize], all: &[usize], config: CollectiveConfig) {
 }
 
 #[test]
+#[serial(peer_table)]
 fn within_a_process_on_any_backend_and_again() {
-    let _alone = alone();
+    reset_collective::<Flex>();
     for ids in [&[5][..], &[40, 2, 9], &[40, 2]] {
         node::<Flex>(ids, ids, CollectiveConfig::default());
         node::<Autodiff<Flex>>(ids, ids, CollectiveConfig::default());
@@ -69,8 +63,9 @@ fn within_a_process_on_any_backend_and_again() {
 }
 
 #[test]
+#[serial(peer_table)]
 fn across_nodes_that_have_no_ranks_and_no_orchestrator() {
-    let _alone = alone();
+    reset_collective::<Flex>();
     for link in [LinkChoice::Auto, LinkChoice::Tcp] {
         let config = config().with_num_nodes(2).with_global_address(free_address()).with_link(link);
         let all = [3, 20, 7, 8, 1];
@@ -82,6 +77,7 @@ fn across_nodes_that_have_no_ranks_and_no_orchestrator() {
 }
 
 #[test]
+#[serial(peer_table)]
 fn mistakes_leave_nobody_waiting() {
     let pair = || config().with_num_devices(2);
     type Mistake = fn(usize, CollectiveConfig) -> Result<()>;
@@ -126,7 +122,7 @@ fn mistakes_leave_nobody_waiting() {
         ),
     ];
     for (mistake, words) in cases {
-        let _alone = alone();
+        reset_collective::<Flex>();
         in_parallel(0..2, |id| mistake(id, pair()))
             .iter()
             .for_each(|outcome| assert_mentions(outcome, words));
@@ -134,9 +130,10 @@ fn mistakes_leave_nobody_waiting() {
 }
 
 #[test]
+#[serial(peer_table)]
 fn a_peer_that_finishes_or_panics_is_an_error_for_the_other() {
     for panics in [false, true] {
-        let _alone = alone();
+        reset_collective::<Flex>();
         let other = thread::spawn(move || {
             let id = join::<Flex>(1, config().with_num_devices(2)).unwrap();
             assert!(!panics, "on purpose");
