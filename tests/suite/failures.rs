@@ -55,7 +55,7 @@ fn a_timeout_names_the_absent_rank_and_not_a_neighbour() {
 }
 
 #[test]
-fn memory_that_was_lent_is_left_alone_after_a_timeout() {
+fn a_rank_that_calls_after_a_timeout_fails_and_changes_nothing() {
     for links in [Links::Threads, Links::SharedMemory] {
         let gave_up = Barrier::new(2);
         let ranks = form(links, 2, config().with_timeout(Duration::from_secs(1)));

@@ -1,5 +1,7 @@
-//! A process that is stopped while it uses another's memory, left out, and continued.
+//! A rank that stalls while it uses another's memory: a process that is stopped, left out and
+//! continued, or a thread that outlasts the timeout.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Duration;
 
@@ -7,8 +9,8 @@ use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{AllReduceStrategy, Buffer, Communicator, Orchestrator};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::commands::Running;
-use crate::harness::{Result, config, in_parallel, secret};
+use crate::commands::{Running, succeed};
+use crate::harness::{Links, Result, assert_mentions, config, form, in_parallel, secret};
 use crate::processes::test_command;
 
 /// One message holds a broadcast of this length, or one rank's share of an all-reduce.
@@ -34,31 +36,36 @@ pub fn call<B: Buffer>(comm: &Communicator, role: &str, buffer: B) -> Result<B::
     }
 }
 
-/// Makes this process stop when it first touches the page of `element`: in the midst of a kernel.
-fn stop_at(element: *const f32) {
+/// Runs `stall` in the midst of a kernel: on the thread that first touches a page in rank 1's share
+/// of the buffer at `start`. It takes over SIGSEGV, so the test needs a process of its own.
+fn stall_in_own_share(start: *const f32, stall: fn()) {
     static PAGE: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
+    static STALL: OnceLock<fn()> = OnceLock::new();
 
-    extern "C" fn stop(_: libc::c_int) {
-        // SAFETY: both are plain system calls, and the page gets back the access that it had.
+    extern "C" fn on_fault(_: libc::c_int) {
+        STALL.get().unwrap()();
+        // SAFETY: the page gets back the access that it had.
         unsafe {
-            libc::raise(libc::SIGSTOP);
-            libc::mprotect(PAGE.load(Ordering::SeqCst), 1, libc::PROT_READ | libc::PROT_WRITE);
-        }
+            libc::mprotect(PAGE.load(Ordering::SeqCst), 1, libc::PROT_READ | libc::PROT_WRITE)
+        };
     }
 
+    STALL.set(stall).unwrap();
+    let element = start.wrapping_add(LENGTH * 3 / 4);
     // SAFETY: the handler undoes the protection, so every access succeeds in the end.
     unsafe {
         let page_size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
         let page = element.map_addr(|address| address / page_size * page_size).cast_mut().cast();
         PAGE.store(page, Ordering::SeqCst);
-        libc::signal(libc::SIGSEGV, stop as extern "C" fn(_) as libc::sighandler_t);
+        libc::signal(libc::SIGSEGV, on_fault as extern "C" fn(_) as libc::sighandler_t);
         assert_eq!(libc::mprotect(page, 1, libc::PROT_NONE), 0);
     }
 }
 
-/// Makes this process stop in rank 1's share of the buffer that begins at `start`.
+/// Makes this process stop in rank 1's share of the buffer at `start`.
 pub fn stop_in_own_share(start: *const f32) {
-    stop_at(start.wrapping_add(LENGTH * 3 / 4));
+    // SAFETY: it is a plain system call.
+    stall_in_own_share(start, || _ = unsafe { libc::raise(libc::SIGSTOP) });
 }
 
 /// Joins as rank 1 if [`outlive`] has started this process. `call` gets the role, and must fail.
@@ -116,4 +123,36 @@ fn it_changes_no_slice_of_a_survivor_and_gets_an_error() {
         survivor.all_reduce(&mut values, Sum).unwrap();
         assert!(values[..] == [7.0; LENGTH], "{role}");
     });
+}
+
+/// Rank 0 times out while rank 1 is in a kernel that writes to rank 0's buffer.
+#[test]
+#[ignore = "the process of another test"]
+fn two_threads() {
+    if std::env::var("ROLE").is_err() {
+        return;
+    }
+    let config = config()
+        .with_all_reduce_strategy(AllReduceStrategy::TwoShot)
+        .with_timeout(Duration::from_secs(2));
+    let buffers = in_parallel(form(Links::Threads, 2, config), |comm| {
+        let mut values = vec![1_f32; LENGTH];
+        if comm.rank() == 1 {
+            stall_in_own_share(values.as_ptr(), || std::thread::sleep(Duration::from_secs(4)));
+        }
+        let outcome = comm.all_reduce(&mut values, Sum);
+        if comm.rank() == 0 {
+            assert_mentions(&outcome, &["timed out"]);
+            assert!(values[LENGTH / 2] == 2.0, "rank 1 has not written to rank 0's buffer");
+            values.fill(7.0);
+        }
+        values
+    });
+    assert!(buffers[0] == [7.0; LENGTH], "rank 1 wrote to the buffer after the call had returned");
+}
+
+#[test]
+fn a_failed_call_waits_for_a_thread_that_still_uses_its_buffer() {
+    let report = succeed(&mut test_command("stopped::two_threads", "both ranks"));
+    assert!(report.contains("1 passed"), "{report}");
 }
