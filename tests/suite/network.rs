@@ -4,30 +4,26 @@ use std::thread;
 use std::time::Duration;
 
 use burn_ccl::ReduceOperation::{Mean, Sum};
-use burn_ccl::{Communicator, Orchestrator, serve_aggregation};
+use burn_ccl::{CollectiveConfig, Communicator, Orchestrator, serve_aggregation};
 use half::bf16;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 use crate::harness::{Links, Result, assert_mentions, config, form, in_parallel, on_each, secret};
+use crate::observing::connections_used;
 use crate::reference::{Value, inputs, reduced};
 
-/// Four hosts of `threads` ranks, and four servers, whose outcomes come second.
+/// Four hosts with the settings of `worker`, and four servers, whose outcomes come second.
 fn with_servers<T: Send>(
-    threads: usize,
-    connections: usize,
+    worker: CollectiveConfig,
     body: impl Fn(Communicator) -> T + Sync,
 ) -> (Vec<T>, Vec<Result<()>>) {
     let orchestrator = Orchestrator::start("127.0.0.1:0", secret()).unwrap();
     let config = config().with_global_address(orchestrator.address());
     thread::scope(|scope| {
         let servers = scope.spawn(|| in_parallel(0..4, |_| serve_aggregation(&config)));
-        let worker = config
-            .clone()
-            .with_num_nodes(4)
-            .with_num_devices(threads)
-            .with_servers(4)
-            .with_connections(connections);
+        let worker =
+            worker.with_global_address(orchestrator.address()).with_num_nodes(4).with_servers(4);
         let connect = |node: usize| {
             Communicator::connect(&worker.clone().with_node_rank(node).with_host(node.to_string()))
                 .unwrap()
@@ -49,7 +45,9 @@ fn through_servers_a_worker_sends_its_tensor_once() {
         (comm.totals().bytes_sent - before) as f64 / (length * size_of::<T>()) as f64
     }
     for (threads, connections) in [(1, 1), (2, 1), (1, 2)] {
-        let (ranks, servers) = with_servers(threads, connections, |comm| {
+        let folder = tempfile::tempdir().unwrap();
+        let worker = config().with_num_devices(threads).with_connections(connections);
+        let (ranks, servers) = with_servers(worker.with_trace(folder.path()), |comm| {
             check::<f32>(&comm, 3);
             [
                 check::<f32>(&comm, 700_001),
@@ -59,6 +57,7 @@ fn through_servers_a_worker_sends_its_tensor_once() {
         });
         assert!(threads > 1 || ranks == [[1.0; 3]; 4], "{ranks:?}");
         assert_eq!(servers, vec![Ok(()); 4]);
+        assert_eq!(connections_used(folder.path(), 0), connections);
     }
 }
 
@@ -84,13 +83,15 @@ fn servers_take_the_tiles_of_workers_on_their_own_machine() {
 fn a_mismatch_or_a_departure_behind_servers_is_named() {
     let call = |comm: &Communicator, length| comm.all_reduce(&mut vec![0_f32; length], Sum);
     for odd in [0, 2] {
-        let (outcomes, _) =
-            with_servers(1, 1, |comm| call(&comm, 2_000_000 + usize::from(comm.rank() == odd)));
+        let (outcomes, _) = with_servers(config().with_connections(1), |comm| {
+            call(&comm, 2_000_000 + usize::from(comm.rank() == odd))
+        });
         outcomes.iter().for_each(|it| {
             assert_mentions(it, &[&format!("rank {odd}"), "[2000000]", "[2000001]"])
         });
-        let (outcomes, _) =
-            with_servers(1, 1, |comm| (comm.rank() != odd).then(|| call(&comm, 2_000_000)));
+        let (outcomes, _) = with_servers(config().with_connections(1), |comm| {
+            (comm.rank() != odd).then(|| call(&comm, 2_000_000))
+        });
         outcomes
             .iter()
             .flatten()

@@ -1,5 +1,6 @@
 //! Traces, totals and tuning.
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
 
@@ -25,6 +26,27 @@ pub fn events(folder: &Path, rank: usize) -> Vec<Value> {
 pub fn strategies_at(folder: &Path, rank: usize, bytes: usize) -> Vec<Value> {
     let calls = events(folder, rank).into_iter().filter(|event| event["args"]["bytes"] == bytes);
     calls.map(|call| call["args"]["strategy"].clone()).collect()
+}
+
+/// The most connections over which a rank has sent data in one collective. Each connection has a
+/// thread, and so a track in the trace, where a running total of bytes follows each call.
+pub fn connections_used(folder: &Path, rank: usize) -> usize {
+    let events = events(folder, rank);
+    let mut totals = HashMap::new();
+    let mut tracks_of_call = HashMap::<_, HashSet<_>>::new();
+    for [call, counter] in events.array_windows() {
+        if counter["name"] != "bytes sent" {
+            continue;
+        }
+        let (group, number) = (&call["pid"], &call["args"]["call"]);
+        let total = counter["args"]["total"].as_u64().unwrap();
+        let has_sent = total > totals.insert(group, total).unwrap_or(0);
+        // Sends and receives all have the number 0.
+        if has_sent && *number != 0 {
+            tracks_of_call.entry((group, number)).or_default().insert(&call["tid"]);
+        }
+    }
+    tracks_of_call.values().map(HashSet::len).max().unwrap_or(0)
 }
 
 #[test]

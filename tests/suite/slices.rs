@@ -10,6 +10,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::harness::{ALL_LINKS, Links, config, form, in_parallel};
+use crate::observing::connections_used;
 use crate::reference::{Value, block, for_each_number, inputs, reduced};
 
 /// Between them, these have every strategy of every collective.
@@ -250,7 +251,9 @@ fn lengths_on_either_side_of_a_tile_or_a_round() {
 fn large_calls_are_dealt_out_over_several_connections() {
     for (links, size) in [(Links::Tcp, 3), (Links::Mixed, 6)] {
         for (seed, config) in (0..).zip(strategies()) {
-            in_parallel(form(links, size, config.with_connections(3)), |comm| {
+            let folder = tempfile::tempdir().unwrap();
+            let config = config.with_connections(3).with_trace(folder.path());
+            in_parallel(form(links, size, config), |comm| {
                 let rng = SmallRng::seed_from_u64(seed);
                 let trial = &mut Trial {
                     comm: &comm,
@@ -260,7 +263,12 @@ fn large_calls_are_dealt_out_over_several_connections() {
                 };
                 reductions::<i64>(trial, &[ReduceOperation::Sum]);
                 movements::<u64>(trial);
+                // The trial's lengths are random, and may all be too short to be dealt out.
+                comm.all_reduce(&mut vec![0_u8; 4 << 20], ReduceOperation::Sum).unwrap();
             });
+            for rank in 0..size {
+                assert_eq!(connections_used(folder.path(), rank), 3, "{links:?}, seed {seed}");
+            }
         }
     }
 }

@@ -10,6 +10,7 @@ use rand::rngs::SmallRng;
 
 use self::generator::random_plan;
 use crate::harness::{Links, config, form, in_parallel};
+use crate::observing::connections_used;
 use crate::plans::{check, check_fused};
 
 /// All-reduce has the most ways to go, and takes fused buffers.
@@ -77,5 +78,10 @@ fn on_all_links_in_one_group() {
 
 #[test]
 fn dealt_out_over_several_connections() {
-    run_random_plans(form(Links::Mixed, 6, config().with_connections(2)), 13);
+    let folder = tempfile::tempdir().unwrap();
+    let config = config().with_connections(2).with_trace(folder.path());
+    run_random_plans(form(Links::Mixed, 6, config), 13);
+    for rank in 0..6 {
+        assert_eq!(connections_used(folder.path(), rank), 2);
+    }
 }
