@@ -14,17 +14,17 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        features: ["", train]
+        flags: ["", --features train, --no-default-features --features cli]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
-      - run: cargo test --features "${{ matrix.features }}"
+      - run: cargo test ${{ matrix.flags }}
 
   check:
     strategy:
       fail-fast: false
       matrix:
-        features: ["", cuda, "cuda,fusion", rocm, vulkan, "vulkan,fusion", metal, wgpu]
+        features: ["", cli, burn, cuda, "cuda,fusion", rocm, vulkan, "vulkan,fusion", metal, wgpu]
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
