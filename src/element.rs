@@ -34,15 +34,19 @@ pub trait Sealed {
 
 macro_rules! data_types {
     ($($variant:ident: $type:ident),*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        /// An [`Element`] type as a value, for [`Untyped`](crate::Untyped) memory.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
         pub enum DataType {
-            $($variant),*
+            $(#[doc = concat!("`", stringify!($type), "`.")] $variant),*
         }
 
         impl DataType {
-            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+            /// Every type.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            pub(crate) fn size(self) -> usize {
+            /// The bytes in one element.
+            pub fn size(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$type>()),*
                 }
@@ -72,7 +76,8 @@ data_types!(
 );
 
 impl DataType {
-    pub(crate) fn of<T: Element>() -> Self {
+    /// That of `T`.
+    pub fn of<T: Element>() -> Self {
         T::DATA_TYPE
     }
 

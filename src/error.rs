@@ -1,6 +1,7 @@
 //! The one error type.
 
-use serde::{Deserialize, Serialize};
+use std::io;
+use std::time::Duration;
 
 use crate::signature::ROLL_CALL;
 
@@ -10,20 +11,23 @@ pub(crate) type Result<T, E = CollectiveError> = std::result::Result<T, E>;
 ///
 /// A failed call fails the whole group: every rank gets the same error, and so does every later
 /// call. The output of the failed call holds unspecified values.
-#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CollectiveError {
     /// A setting or an environment variable cannot be used.
     #[error("invalid configuration: {0}")]
     Config(String),
 
-    /// The operating system refused something.
+    /// The operating system, a library or a device refused something.
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     System {
         /// What was tried.
         action: String,
         /// What the system answered.
         cause: String,
+        /// The kind of that answer, or `Other` if it came from a library or a device.
+        kind: io::ErrorKind,
     },
 
     /// The meeting point knows another secret.
@@ -97,6 +101,15 @@ pub enum CollectiveError {
         reason: String,
     },
 
+    /// A rank called [`abort`](crate::Communicator::abort).
+    #[error("rank {rank} has aborted the group: {reason}")]
+    Aborted {
+        /// The rank that called it.
+        rank: usize,
+        /// What it passed.
+        reason: String,
+    },
+
     /// A rank left the group while another still needed it.
     #[error("rank {rank} has finished, after {calls} collective calls, while others go on")]
     Finished {
@@ -115,18 +128,19 @@ pub enum CollectiveError {
         cause: String,
     },
 
-    /// A rank is alive, but did not make its call in time.
-    #[error(
-        "timed out after {seconds} s waiting for rank {rank} in {call}; raise BURN_CCL_TIMEOUT \
-         if that rank is only busy{others}"
-    )]
+    /// A wait has reached its limit. What was awaited may still be alive.
+    #[error("timed out after {seconds} s {cause}{others}")]
+    #[non_exhaustive]
     Timeout {
-        /// The rank that the others are waiting for.
+        /// The rank that the others are waiting for. It is 0 for a group that has yet to form, and
+        /// the rank that waited if the wait was for NCCL.
         rank: usize,
         /// The call in which they wait.
         call: String,
         /// How long they waited.
         seconds: f64,
+        /// What was awaited, and what to do about it.
+        cause: String,
         /// Which ranks wait in which call, a line each.
         others: String,
     },
@@ -170,13 +184,35 @@ impl CollectiveError {
             self,
             Self::Lost { .. }
                 | Self::Timeout { .. }
+                | Self::NeverJoined { .. }
                 | Self::Finished { .. }
                 | Self::OrchestratorLost(_)
         )
     }
 
-    pub(crate) fn system(action: impl Into<String>, cause: impl ToString) -> Self {
-        Self::System { action: action.into(), cause: cause.to_string() }
+    pub(crate) fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        Self::System { action: action.into(), cause: cause.to_string(), kind: cause.kind() }
+    }
+
+    /// For a failure that does not come from the operating system.
+    pub(crate) fn library(action: impl Into<String>, cause: impl ToString) -> Self {
+        Self::system(action, io::Error::other(cause.to_string()))
+    }
+
+    pub(crate) fn out_of_memory(action: impl Into<String>) -> Self {
+        Self::system(action, io::ErrorKind::OutOfMemory)
+    }
+
+    /// For a wait outside any group, where `awaited` has no rank.
+    pub(crate) fn join_timeout(limit: Duration, awaited: impl std::fmt::Display) -> Self {
+        Self::Timeout {
+            rank: 0,
+            call: "joining a group".into(),
+            seconds: limit.as_secs_f64(),
+            cause: format!("waiting for {awaited}"),
+            others: String::new(),
+        }
     }
 }
 

@@ -18,7 +18,7 @@
 //! # Ok::<(), burn_ccl::CollectiveError>(())
 //! ```
 //!
-//! Start at [`Communicator`]. [`register`] and [`all_reduce`] offer the same by peer id, in the
+//! Start at [`Communicator`]. `register` and `all_reduce` offer the same by peer id, in the
 //! shape of burn-collective 0.21.
 //!
 //! # A map of the crate
@@ -28,21 +28,24 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`train`] | Data-parallel and tensor-parallel training |
+//! | `train` | Data-parallel and tensor-parallel training |
 //! | `registry` | The peer interface: a table from peer ids to communicators |
 //! | `tensor` | Burn tensors as buffers |
-//! | `gpu` | Calls on device memory: picks a route that all ranks share |
-//! | `vendor` | NCCL |
-//! | `communicator` | The calls that users make; forming and splitting groups |
+//! | `communicator` | The calls that users make |
+//! | `device` | Host or device memory, and the routes for the latter: one device, IPC, NCCL, staging |
+//! | `group` | Forms, splits and shrinks groups; the orchestrator; a rank's endpoint |
 //! | `config` | Settings, from code and from the environment |
 //! | `executor` | Runs one rank's plan over links and kernels; holds the one wait loop |
-//! | `global` | Between processes: orchestrator, handshake, TCP link |
+//! | `global` | Between hosts: handshake, encrypted streams, TCP link |
 //! | `local` | Within a host: one link, over the heap or a shared mapping |
 //! | `trace` | Totals, trace files and `tracing` events |
 //! | `health` | Faults, departures and each rank's last calls |
 //! | `kernels` | The N-to-M reduce, in vector code and in CubeCL |
 //! | `strategies` | Plans, their generators, the selector, the verifier and plan files |
-//! | `link`, `signature`, `element`, `rank`, `error` | The words that the others share |
+//! | `link`, `signature`, `collective`, `element`, `rank`, `error` | The words that the others share |
+//!
+//! The first three are the default feature `burn`. Without it the crate has no part of Burn or
+//! CubeCL, and offers [`Slices`], [`Untyped`] memory, `serde` values and [plans](plan).
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 #![cfg_attr(
@@ -54,14 +57,15 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+mod collective;
 mod communicator;
 mod config;
+mod device;
 mod element;
 mod error;
 mod executor;
 mod global;
-#[cfg(feature = "gpu")]
-mod gpu;
+mod group;
 mod health;
 mod kernels;
 mod link;
@@ -76,18 +80,15 @@ mod tensor;
 mod trace;
 #[cfg(feature = "burn")]
 pub mod train;
-#[cfg(feature = "cuda")]
-mod vendor;
 
-pub use communicator::{
-    Buffer, Communicator, Counts, Handle, SharedSlice, Slices, serve_aggregation,
-};
+pub use communicator::{Buffer, Communicator, Counts, Handle, SharedSlice, Slices, Untyped};
 pub use config::{CollectiveConfig, LinkChoice, VendorChoice};
-pub use element::{Element, ReduceOperation};
+pub use element::{DataType, Element, ReduceOperation};
 pub use error::CollectiveError;
+pub use global::Secret;
 #[cfg(fuzzing)]
-pub use global::fuzzing;
-pub use global::{Orchestrator, Secret, start_global_orchestrator};
+pub use group::fuzzing;
+pub use group::{Orchestrator, serve_aggregation, start_global_orchestrator};
 pub use rank::MAX_RANKS;
 #[cfg(feature = "burn")]
 pub use registry::{
@@ -100,8 +101,9 @@ pub use trace::Totals;
 
 /// Algorithms of your own, and measured choices among all that there are.
 pub mod plan {
+    pub use crate::collective::Collective;
     pub use crate::communicator::Finding;
     pub use crate::strategies::{
-        Collective, ExecutionPlan, Place, PlanBuilder, Protocol, Transfer, TuningTable,
+        ExecutionPlan, Place, PlanBuilder, Protocol, Transfer, TuningTable,
     };
 }

@@ -12,7 +12,7 @@ use crate::signature::Signature;
 pub(crate) const DEPTH: usize = 8;
 
 /// The most connections that a pair may have for its collectives.
-pub(crate) const MOST_RAILS: usize = 16;
+pub(crate) const MAX_CHANNELS: usize = 16;
 
 /// The largest message in a group of `size` ranks. It shrinks as the group grows, which bounds the
 /// memory that a rank's links take.
@@ -36,7 +36,7 @@ pub(crate) struct Envelope {
 /// Sends and receives have queues of their own, so that they can pass collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Queue {
-    /// With the number of the rail.
+    /// With the number of the channel.
     Collectives(u8),
     Messages,
 }
@@ -53,14 +53,14 @@ pub(crate) struct Outgoing<'a> {
     pub envelope: &'a Envelope,
     pub role: Role,
     /// Set if the peer may use the caller's own memory in place of a copy.
-    pub resting: Option<Resting>,
+    pub zero_copy: Option<ZeroCopy>,
     /// How far into a cache line the caller's part of the step starts. A copy is fastest there too.
     pub skew: usize,
 }
 
 /// Memory that its owner leaves alone until [`Link::settle`] or [`Link::reclaim`].
 #[derive(Clone, Copy)]
-pub(crate) struct Resting {
+pub(crate) struct ZeroCopy {
     /// Holds the payload from the message's commit on.
     pub payload: *const u8,
     /// Where the reply to a loan belongs.
@@ -82,14 +82,14 @@ impl Incoming {
 }
 
 #[derive(Debug)]
-pub(crate) enum Trouble {
+pub(crate) enum LinkError {
     /// The peer is in another call.
     Unexpected(Envelope),
     /// The peer is gone, or sent something that no rank would.
     Broken(String),
 }
 
-pub(crate) type LinkResult<T> = Result<T, Trouble>;
+pub(crate) type LinkResult<T> = Result<T, LinkError>;
 
 /// One rank's end of its connections to some peers.
 ///
@@ -142,7 +142,7 @@ pub(crate) trait Link: Send {
     /// # Safety
     ///
     /// `payload` is readable for the envelope's length, unless [`reserve`](Self::reserve) gave a
-    /// place for it. `message.resting` keeps its promise.
+    /// place for it. `message.zero-copy` keeps its promise.
     unsafe fn commit(
         &mut self,
         peer: Rank,
@@ -153,7 +153,7 @@ pub(crate) trait Link: Send {
     fn release(&mut self, peer: Rank, role: Role);
 
     /// Pushes out what is queued. Returns a peer that must act before the call can end.
-    fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)>;
+    fn settle(&mut self) -> Result<Option<Rank>, (Rank, LinkError)>;
 
     /// Whether queued data moves only while [`settle`](Self::settle) is being called.
     fn has_backlog(&self) -> bool {
@@ -169,7 +169,7 @@ pub(crate) trait Link: Send {
     /// Ends all traffic after a failure, and gives up whatever was peeked at.
     fn withdraw(&mut self);
 
-    /// After this no peer changes resting memory, or relies on what it holds. All of the thread's
+    /// After this no peer changes zero-copy memory, or relies on what it holds. All of the thread's
     /// links must have withdrawn.
     fn reclaim(&mut self) {}
 }

@@ -1,4 +1,4 @@
-//! A member's number within its group.
+//! A rank's number within its group.
 
 use std::fmt;
 
@@ -20,9 +20,20 @@ impl Rank {
         self.0 as usize
     }
 
+    /// As a [`Collective`](crate::collective::Collective) holds it.
+    pub fn as_root(self) -> u16 {
+        self.0 as u16
+    }
+
     /// Every rank of a group of `size`, in order.
     pub fn all(size: usize) -> impl DoubleEndedIterator<Item = Self> + Clone {
         (0..size).map(Self::new)
+    }
+}
+
+impl From<u16> for Rank {
+    fn from(root: u16) -> Self {
+        Self(root.into())
     }
 }
 

@@ -5,20 +5,14 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use crate::collective::Collective;
 use crate::element::{DataType, ReduceOperation};
 use crate::rank::Rank;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Collective {
-    AllReduce,
-    Reduce,
-    Broadcast,
+/// What a call is for, if its name in an error should not be that of a collective.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
     Barrier,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Gather,
-    Scatter,
     Message,
     Split,
     Sharding,
@@ -26,19 +20,9 @@ pub enum Collective {
     RollCall,
 }
 
-pub(crate) const ROLL_CALL: &str = "a training step's roll call";
-
-impl Collective {
-    const NAMES: [&str; 14] = [
-        "all_reduce",
-        "reduce",
-        "broadcast",
+impl Purpose {
+    const NAMES: [&str; 6] = [
         "barrier",
-        "all_gather",
-        "reduce_scatter",
-        "all_to_all",
-        "gather",
-        "scatter",
         "send or receive",
         "split",
         "Sharding::new",
@@ -47,15 +31,22 @@ impl Collective {
     ];
 }
 
+pub(crate) const ROLL_CALL: &str = "a training step's roll call";
+
+/// The calls that go before the one that moves the data.
+const SIZES: u8 = 1;
+const LOCATIONS: u8 = 2;
+
 /// Ranks make the same call exactly when their signatures are equal. Any bytes are a valid
 /// signature, since one may come from another process. Optional fields hold their value plus one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Signature {
-    collective: u8,
+    /// A collective's index. The purposes are numbered after those.
+    kind: u8,
     data_type: u8,
     op: u8,
-    /// 1 while ranks tell each other what the data will be, and 2 while they say where it lies.
+    /// 0, [`SIZES`] or [`LOCATIONS`].
     preamble: u8,
     root: u32,
     dim: u32,
@@ -66,8 +57,14 @@ pub struct Signature {
 }
 
 impl Signature {
-    pub(crate) fn new(collective: Collective) -> Self {
-        Self { collective: collective as u8, ..Self::zeroed() }
+    #[inline]
+    pub(crate) fn of(collective: Collective) -> Self {
+        let root = collective.root().map_or(0, |root| root.0 + 1);
+        Self { kind: collective.index() as u8, root, ..Self::zeroed() }
+    }
+
+    pub(crate) fn new(purpose: Purpose) -> Self {
+        Self { kind: Collective::ALL.len() as u8 + purpose as u8, ..Self::zeroed() }
     }
 
     pub(crate) fn on(self, data_type: DataType, shape: &[usize]) -> Self {
@@ -78,8 +75,9 @@ impl Signature {
         Self { op: op as u8 + 1, ..self }
     }
 
-    pub(crate) fn with_root(self, root: Rank) -> Self {
-        Self { root: root.0 + 1, ..self }
+    /// For a call that finds out who the root is.
+    pub(crate) fn without_root(self) -> Self {
+        Self { root: 0, ..self }
     }
 
     pub(crate) fn with_dim(self, dim: usize) -> Self {
@@ -90,17 +88,23 @@ impl Signature {
         Self { parts: (digest(parts.into_iter().map(|part| part as u64)) >> 32) as u32 | 1, ..self }
     }
 
-    pub(crate) fn preamble(self) -> Self {
-        Self { preamble: 1, ..self }
+    /// For the call in which ranks tell each other how large the data will be.
+    pub(crate) fn announcing_sizes(self) -> Self {
+        Self { preamble: SIZES, ..self }
     }
 
-    #[cfg(feature = "gpu")]
-    pub(crate) fn offering(self) -> Self {
-        Self { preamble: 2, ..self }
+    /// For the call in which ranks tell each other on which device the data lies.
+    pub(crate) fn announcing_locations(self) -> Self {
+        Self { preamble: LOCATIONS, ..self }
+    }
+
+    fn collective(&self) -> Option<Collective> {
+        Collective::ALL.get(usize::from(self.kind)).copied()
     }
 
     pub(crate) fn name(&self) -> &'static str {
-        Collective::NAMES.get(usize::from(self.collective)).unwrap_or(&"an unknown collective")
+        let mut names = Collective::ALL.map(Collective::name).into_iter().chain(Purpose::NAMES);
+        names.nth(self.kind.into()).unwrap_or("an unknown collective")
     }
 
     /// Whether the call moves the user's data, and is no barrier or preamble.
@@ -159,13 +163,12 @@ pub(crate) fn digest(values: impl IntoIterator<Item = u64>) -> u64 {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        let reducing = [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
-        if let Some(op) =
-            self.op().filter(|_| reducing.iter().any(|&it| it as u8 == self.collective))
+        if let Some(op) = self.op()
+            && self.collective().is_some_and(Collective::reduces)
         {
             write!(f, "({op:?})")?;
         }
-        if self.preamble == 1 {
+        if self.preamble == SIZES {
             f.write_str(" on data of a size that it announces")?;
         } else if let Some(data_type) = self.data_type() {
             match self.shape() {
@@ -175,9 +178,6 @@ impl fmt::Display for Signature {
                 }
                 dims => write!(f, " on {data_type} {dims:?}")?,
             }
-        }
-        if self.preamble == 2 {
-            f.write_str(" as a tensor")?;
         }
         if self.parts != 0 {
             write!(f, " in parts whose sizes hash to {:08x}", self.parts)?;
@@ -194,12 +194,12 @@ mod tests {
     use super::*;
 
     fn of(shape: &[usize]) -> Signature {
-        Signature::new(Collective::Reduce).on(DataType::BF16, shape)
+        Signature::of(Collective::Reduce(2)).on(DataType::BF16, shape)
     }
 
     #[test]
     fn reads_as_the_call_was_made() {
-        let signature = of(&[0, 127, 1 << 33]).with_op(ReduceOperation::Max).with_root(Rank(2));
+        let signature = of(&[0, 127, 1 << 33]).with_op(ReduceOperation::Max);
         assert_eq!(signature.to_string(), "reduce(Max) on bf16 [0, 127, 8589934592] with root 2");
     }
 

@@ -1,44 +1,26 @@
 //! What calls accept as their data.
 
-use super::{Communicator, SharedSlice};
+use super::Communicator;
+use super::shared::SharedSlice;
+use crate::collective::Collective;
+use crate::device::Memory;
 use crate::element::{DataType, Element};
 use crate::error::Result;
-use crate::executor::{Buffers, Call, Cut};
+use crate::executor::{Buffers, CallSpec, Cut};
+use crate::group::Endpoint;
 use crate::signature::Signature;
-use crate::strategies::Pattern;
 
 /// A buffer with its type erased.
 pub struct View<'a> {
     pub(crate) data_type: DataType,
     /// `None` for slices.
     pub(crate) shape: Option<&'a [usize]>,
-    pub(crate) buffers: Buffers<'a>,
-    pub(crate) carrier: Option<&'a dyn Carrier>,
-}
-
-/// Takes a call whose data may lie on a device, in place of the executor.
-pub(crate) trait Carrier {
-    fn carry(&self, comm: &Communicator, call: &Call) -> Result<()>;
+    pub(crate) memory: Memory<'a>,
 }
 
 impl<'a> View<'a> {
-    pub(super) fn of_slices(data_type: DataType, buffers: Buffers<'a>) -> Self {
-        Self { data_type, shape: None, buffers, carrier: None }
-    }
-
-    #[inline]
-    pub(super) fn run(
-        self,
-        comm: &Communicator,
-        signature: Signature,
-        pattern: Pattern,
-        cut: Cut<'a>,
-    ) -> Result<()> {
-        let call = Call { signature, pattern, cut, buffers: self.buffers };
-        match self.carrier {
-            Some(carrier) => carrier.carry(comm, &call),
-            None => comm.execute(&call),
-        }
+    pub(crate) fn of_slices(data_type: DataType, buffers: Buffers<'a>) -> Self {
+        Self { data_type, shape: None, memory: Memory::Host(buffers) }
     }
 
     /// Adds the type and the shape to `signature`. A slice counts as `bytes` long.
@@ -46,9 +28,32 @@ impl<'a> View<'a> {
     pub(super) fn sign(&self, signature: Signature, bytes: usize) -> Signature {
         signature.on(self.data_type, self.shape.unwrap_or(&[self.data_type.count(bytes)]))
     }
+
+    /// The bytes of the input, which the output must have too.
+    #[inline]
+    pub(super) fn equal_lengths(&self, endpoint: &Endpoint) -> Result<usize> {
+        let (input, output) = self.memory.lengths();
+        if input != output {
+            let [input, output] = [input, output].map(|bytes| self.data_type.count(bytes));
+            let reason = format!("its input has {input} elements, but its output has {output}");
+            return Err(endpoint.invalid(reason));
+        }
+        Ok(input)
+    }
+
+    #[inline]
+    pub(super) fn run(
+        self,
+        comm: &Communicator,
+        signature: Signature,
+        collective: Collective,
+        cut: Cut<'a>,
+    ) -> Result<()> {
+        comm.router.run(&comm.endpoint, CallSpec { signature, collective, cut }, self.memory)
+    }
 }
 
-/// The data of an all-reduce, a reduce or a broadcast: a Burn tensor, or [`Slices`].
+/// The data of a call: a Burn tensor, [`Slices`] or [`Untyped`] memory.
 pub trait Buffer: Sized {
     /// What a call returns: the resulting tensor, or `()` for slices.
     type Output;
@@ -106,12 +111,65 @@ impl<S: Slices> Buffer for S {
     fn lend(mut self, _: &Communicator, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
         let (input, output) = self.split();
         with_bytes(output, |output| {
-            let buffers = match input {
-                Some(input) => Buffers::apart(bytemuck::cast_slice(input), output),
-                None => Buffers::in_place(output),
-            };
+            let buffers = Buffers::new(input.map(bytemuck::cast_slice), output);
             call(View::of_slices(DataType::of::<S::Element>(), buffers))
         })
+    }
+
+    fn on_root((): (), _: bool) {}
+}
+
+/// Host memory whose element type is known only at run time, as in a binding to another language.
+///
+/// Calls take it where they take [`Slices`], and ranks may mix the two. Counts are still in elements.
+/// The bytes may have any alignment, but must be a whole number of elements.
+///
+/// ```
+/// use burn_ccl::{Communicator, DataType, ReduceOperation, Untyped};
+///
+/// let comm = Communicator::from_env()?;
+/// let mut bytes = 1.5_f32.to_ne_bytes();
+/// comm.all_reduce(Untyped::in_place(DataType::F32, &mut bytes), ReduceOperation::Mean)?;
+/// assert_eq!(f32::from_ne_bytes(bytes), 1.5);
+/// # Ok::<(), burn_ccl::CollectiveError>(())
+/// ```
+#[derive(Debug)]
+pub struct Untyped<'a> {
+    pub(super) data_type: DataType,
+    pub(super) input: Option<&'a [u8]>,
+    pub(super) output: &'a mut [u8],
+}
+
+impl<'a> Untyped<'a> {
+    /// Like `&mut [T]`.
+    pub fn in_place(data_type: DataType, bytes: &'a mut [u8]) -> Self {
+        Self { data_type, input: None, output: bytes }
+    }
+
+    /// Like `(&[T], &mut [T])`.
+    pub fn new(data_type: DataType, input: &'a [u8], output: &'a mut [u8]) -> Self {
+        Self { data_type, input: Some(input), output }
+    }
+
+    pub(super) fn check_lengths(&self, endpoint: &Endpoint) -> Result<()> {
+        let (data_type, lengths) = (self.data_type, [self.input.unwrap_or_default(), self.output]);
+        match lengths.map(<[u8]>::len).into_iter().find(|bytes| bytes % data_type.size() != 0) {
+            Some(bytes) => {
+                Err(endpoint.invalid(format!("{bytes} bytes are no whole number of {data_type}")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl Buffer for Untyped<'_> {
+    type Output = ();
+    type RootOutput = ();
+
+    #[inline]
+    fn lend(self, comm: &Communicator, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
+        self.check_lengths(&comm.endpoint)?;
+        call(View::of_slices(self.data_type, Buffers::new(self.input, self.output)))
     }
 
     fn on_root((): (), _: bool) {}
@@ -134,7 +192,7 @@ pub(super) fn with_bytes<T: Element, R>(
 
     let length = size_of_val(elements);
     // SAFETY: elements have no padding. All but `bool` are valid with any bytes, and those are
-    // mended before the borrow ends.
+    // normalised before the borrow ends.
     let bytes = unsafe { std::slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), length) };
     if DataType::of::<T>() == DataType::Bool { write(Booleans(bytes).0) } else { write(bytes) }
 }

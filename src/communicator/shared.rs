@@ -3,30 +3,28 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use super::Communicator;
 use crate::element::Element;
 use crate::error::{CollectiveError, Result};
+use crate::group::Endpoint;
 use crate::local::Allocation;
 
 /// A slice that other processes on this host reach where it lies, so that calls on it need no
-/// staging. Made by [`Communicator::shared_slice`]; in any other group it is ordinary memory.
+/// staging. Made by [`shared_slice`](crate::Communicator::shared_slice); in any other group it is
+/// ordinary memory.
 pub struct SharedSlice<T> {
     allocation: Allocation,
     length: usize,
     element: PhantomData<T>,
 }
 
-impl Communicator {
-    /// Allocates `length` zeros in shared memory. This is not a collective call, and ranks may mix
-    /// shared and ordinary buffers in one.
-    pub fn shared_slice<T: Element>(&self, length: usize) -> Result<SharedSlice<T>> {
-        self.0.failure.get().cloned().map_or(Ok(()), Err)?;
-        let allocation =
-            Allocation::new(self.0.group.host.as_ref(), length.saturating_mul(size_of::<T>()))
-                .map_err(|error| {
-                    CollectiveError::system(format!("allocate {length} shared elements"), error)
-                })?;
-        Ok(SharedSlice { allocation, length, element: PhantomData })
+impl<T: Element> SharedSlice<T> {
+    pub(super) fn new(endpoint: &Endpoint, length: usize) -> Result<Self> {
+        endpoint.check_usable()?;
+        let (host, bytes) = (endpoint.group().host.as_ref(), length.saturating_mul(size_of::<T>()));
+        let allocation = Allocation::new(host, bytes).map_err(|error| {
+            CollectiveError::system(format!("allocate {length} shared elements"), error)
+        })?;
+        Ok(Self { allocation, length, element: PhantomData })
     }
 }
 

@@ -1,146 +1,85 @@
 //! The collectives in which every rank holds the whole data.
 
 use super::Communicator;
-use super::buffer::{Buffer, View};
+use super::buffer::View;
+use crate::collective::Collective;
 use crate::element::{DataType, Element, ReduceOperation};
 use crate::error::Result;
-use crate::executor::{Buffers, Call, Cut, Piece};
-use crate::signature::{Collective, Signature};
-use crate::strategies::Pattern;
+use crate::executor::{Buffers, Cut, Piece};
+use crate::group::Endpoint;
+use crate::signature::Signature;
 
-impl Communicator {
-    /// Combines all ranks' values position by position, and gives every rank the result, bit for
-    /// bit the same.
-    ///
-    /// A tensor is consumed and the result returned; clones of it are left alone. The result is
-    /// not tracked by autodiff. A slice is changed in place.
-    pub fn all_reduce<B: Buffer>(&self, buffer: B, op: ReduceOperation) -> Result<B::Output> {
-        buffer.lend(self, |view| self.all_reduce_view(view, op))
-    }
+pub fn all_reduce(comm: &Communicator, view: View, op: ReduceOperation) -> Result<()> {
+    check_reducible(&comm.endpoint, view.data_type)?;
+    all_reduce_as(comm, Signature::of(Collective::AllReduce).with_op(op), view)
+}
 
-    /// Like [`all_reduce`](Self::all_reduce), but only `root` gets the result. Other ranks' slices
-    /// are left as they are.
-    pub fn reduce<B: Buffer>(
-        &self,
-        buffer: B,
-        op: ReduceOperation,
-        root: usize,
-    ) -> Result<B::RootOutput> {
-        let output = buffer.lend(self, |view| self.reduce_view(view, op, root))?;
-        Ok(B::on_root(output, self.rank() == root))
-    }
+/// `signature` has the operator, and whatever else the ranks must agree on.
+#[inline]
+pub fn all_reduce_as(comm: &Communicator, signature: Signature, view: View) -> Result<()> {
+    let bytes = view.equal_lengths(&comm.endpoint)?;
+    run(comm, signature, Collective::AllReduce, view, bytes)
+}
 
-    /// Gives every rank the values of `root`. All pass a buffer of the same shape and type; for
-    /// ranks that do not know those, there is [`broadcast_from`](Self::broadcast_from).
-    pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> Result<B::Output> {
-        buffer.lend(self, |view| {
-            self.broadcast_view(Signature::new(Collective::Broadcast), view, root)
-        })
-    }
+pub fn all_reduce_many_slices<T: Element>(
+    comm: &Communicator,
+    slices: &mut [impl AsMut<[T]>],
+    op: ReduceOperation,
+) -> Result<()> {
+    check_reducible(&comm.endpoint, DataType::of::<T>())?;
+    let bytes = slices.iter_mut().map(|slice| {
+        let slice = slice.as_mut();
+        let (length, start) = (size_of_val(slice), slice.as_mut_ptr());
+        // SAFETY: `bool` has been refused, and other elements are valid with any bytes.
+        unsafe { std::slice::from_raw_parts_mut(start.cast(), length) }
+    });
+    let mut pieces = Piece::join(bytes);
+    let lengths = pieces.iter().map(Piece::bytes);
+    let signature = Signature::of(Collective::AllReduce).with_op(op).with_parts(lengths);
+    all_reduce_as(
+        comm,
+        signature,
+        View::of_slices(DataType::of::<T>(), Buffers::fused(&mut pieces)),
+    )
+}
 
-    /// Returns once every rank has called it.
-    pub fn barrier(&self) -> Result<()> {
-        self.synchronize(Signature::new(Collective::Barrier))
-    }
+pub fn reduce(comm: &Communicator, view: View, op: ReduceOperation, root: usize) -> Result<()> {
+    let endpoint = &*comm.endpoint;
+    let root = endpoint.check_rank("root", root)?;
+    check_reducible(endpoint, view.data_type)?;
+    let (input, _) = view.memory.lengths();
+    let bytes = if root == endpoint.rank() { view.equal_lengths(endpoint)? } else { input };
+    let collective = Collective::Reduce(root.as_root());
+    run(comm, Signature::of(collective).with_op(op), collective, view, bytes)
+}
 
-    /// All-reduces many slices in one call, as if they lay end to end, without copying them there.
-    pub fn all_reduce_many_slices<T: Element>(
-        &self,
-        slices: &mut [impl AsMut<[T]>],
-        op: ReduceOperation,
-    ) -> Result<()> {
-        let signature = self.reduction(Collective::AllReduce, DataType::of::<T>(), op)?;
-        let bytes = slices.iter_mut().map(|slice| {
-            let slice = slice.as_mut();
-            let (length, start) = (size_of_val(slice), slice.as_mut_ptr());
-            // SAFETY: `reduction` has refused `bool`, and other elements are valid with any bytes.
-            unsafe { std::slice::from_raw_parts_mut(start.cast(), length) }
-        });
-        let mut pieces = Piece::join(bytes);
-        let signature = signature.with_parts(pieces.iter().map(Piece::bytes));
-        self.all_reduce_fused(
-            signature,
-            View::of_slices(DataType::of::<T>(), Buffers::fused(&mut pieces)),
-        )
-    }
+pub fn broadcast(comm: &Communicator, view: View, root: usize) -> Result<()> {
+    let endpoint = &*comm.endpoint;
+    let root = endpoint.check_rank("root", root)?;
+    let (_, output) = view.memory.lengths();
+    let bytes = if root == endpoint.rank() { view.equal_lengths(endpoint)? } else { output };
+    let collective = Collective::Broadcast(root.as_root());
+    run(comm, Signature::of(collective), collective, view, bytes)
+}
 
-    pub(crate) fn all_reduce_fused(&self, signature: Signature, view: View) -> Result<()> {
-        let bytes = view.buffers.input_bytes();
-        self.run_whole(signature, Pattern::AllReduce, view, bytes)
+#[inline]
+pub fn check_reducible(endpoint: &Endpoint, data_type: DataType) -> Result<()> {
+    if data_type == DataType::Bool {
+        return Err(
+            endpoint.invalid("bool values can be moved, but not reduced; cast them to integers")
+        );
     }
+    Ok(())
+}
 
-    pub(crate) fn synchronize(&self, signature: Signature) -> Result<()> {
-        let buffers = Buffers::in_place(&mut []);
-        self.execute(&Call { signature, pattern: Pattern::AllReduce, cut: Cut::Whole(0), buffers })
-    }
-
-    pub(crate) fn all_reduce_view(&self, view: View, op: ReduceOperation) -> Result<()> {
-        let signature = self.reduction(Collective::AllReduce, view.data_type, op)?;
-        let bytes = self.equal_lengths(&view)?;
-        self.run_whole(signature, Pattern::AllReduce, view, bytes)
-    }
-
-    pub(crate) fn reduce_view(&self, view: View, op: ReduceOperation, root: usize) -> Result<()> {
-        let root = self.named("root", root)?;
-        let signature = self.reduction(Collective::Reduce, view.data_type, op)?.with_root(root);
-        let bytes = if root == self.0.rank {
-            self.equal_lengths(&view)?
-        } else {
-            view.buffers.input_bytes()
-        };
-        self.run_whole(signature, Pattern::Reduce(root), view, bytes)
-    }
-
-    pub(crate) fn broadcast_view(
-        &self,
-        signature: Signature,
-        view: View,
-        root: usize,
-    ) -> Result<()> {
-        let root = self.named("root", root)?;
-        let bytes = if root == self.0.rank {
-            self.equal_lengths(&view)?
-        } else {
-            view.buffers.output_bytes()
-        };
-        self.run_whole(signature.with_root(root), Pattern::Broadcast(root), view, bytes)
-    }
-
-    #[inline]
-    fn run_whole(
-        &self,
-        signature: Signature,
-        pattern: Pattern,
-        view: View,
-        bytes: usize,
-    ) -> Result<()> {
-        let signature = view.sign(signature, bytes);
-        view.run(self, signature, pattern, Cut::Whole(bytes))
-    }
-
-    /// The signature of a call that reduces, if its type can be.
-    pub(crate) fn reduction(
-        &self,
-        collective: Collective,
-        data_type: DataType,
-        op: ReduceOperation,
-    ) -> Result<Signature> {
-        match data_type {
-            DataType::Bool => {
-                Err(self
-                    .invalid("bool values can be moved, but not reduced; cast them to integers"))
-            }
-            _ => Ok(Signature::new(collective).with_op(op)),
-        }
-    }
-
-    pub(super) fn equal_lengths(&self, view: &View) -> Result<usize> {
-        let (input, output) = (view.buffers.input_bytes(), view.buffers.output_bytes());
-        if input != output {
-            let [input, output] = [input, output].map(|bytes| view.data_type.count(bytes));
-            return Err(self
-                .invalid(format!("its input has {input} elements, but its output has {output}")));
-        }
-        Ok(input)
-    }
+#[inline]
+fn run(
+    comm: &Communicator,
+    signature: Signature,
+    collective: Collective,
+    view: View,
+    bytes: usize,
+) -> Result<()> {
+    let signature = view.sign(signature, bytes);
+    view.run(comm, signature, collective, Cut::Whole(bytes))
 }

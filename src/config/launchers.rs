@@ -1,6 +1,6 @@
 //! What each launcher tells a process.
 
-use super::environment::{invalid, variable};
+use super::variables::{invalid, variable};
 use crate::error::Result;
 
 pub struct Launcher {

@@ -1,14 +1,17 @@
 //! What users can set, and how that combines with the environment.
 
-mod environment;
 mod files;
 mod launchers;
+mod placement;
+mod settings;
+mod variables;
 
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-pub(crate) use self::environment::{Launch, Settings};
+pub(crate) use self::placement::{Address, MeetingPoint, Placement};
+pub(crate) use self::settings::Settings;
 use crate::global::Secret;
 use crate::strategies::{
     AllReduceStrategy, BlockStrategy, BroadcastStrategy, ExecutionPlan, Preferences,
@@ -96,6 +99,7 @@ pub struct CollectiveConfig {
     plans: Vec<ExecutionPlan>,
     tuning: Option<TuningTable>,
     trace: Option<PathBuf>,
+    installs_hooks: Option<bool>,
     preferences: Preferences,
 }
 
@@ -201,6 +205,16 @@ impl CollectiveConfig {
         Self { trace: Some(folder.into()), ..self }
     }
 
+    /// Whether forming a group installs a panic hook, an exit handler and fork handlers, in place
+    /// of `BURN_CCL_HOOKS`. It does by default, and they stay for the life of the process.
+    ///
+    /// Without them the others are told of less. A thread that panics while it only borrows its
+    /// rank, and a killed process whose forked child lives on, look busy until the timeout. A
+    /// process that exits without dropping its ranks counts as lost, and loses the end of its trace.
+    pub fn with_process_hooks(self, installs_hooks: bool) -> Self {
+        Self { installs_hooks: Some(installs_hooks), ..self }
+    }
+
     strategy_setters! {
         /// One all-reduce strategy over all ranks, whatever their hosts.
         with_all_reduce_strategy(AllReduceStrategy) => all_reduce.whole;
@@ -245,6 +259,7 @@ impl CollectiveConfig {
                 ("the number of servers", format!("{:?}", config.servers)),
                 ("the list of plans", format!("{:?}", config.plans)),
                 ("the trace folder", format!("{:?}", config.trace)),
+                ("the process hooks", format!("{:?}", config.installs_hooks)),
                 ("the timeout", format!("{:?}", config.timeout)),
             ];
             let strategies = config.preferences.named().map(|(name, it)| (name, format!("{it:?}")));

@@ -17,7 +17,7 @@ pub(crate) struct Buffers<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: the rails of a call take different rounds, and so touch different bytes.
+// SAFETY: the channels of a call take different rounds, and so touch different bytes.
 unsafe impl Sync for Buffers<'_> {}
 
 /// One of several slices that a call treats as if they lay end to end.
@@ -48,6 +48,15 @@ impl<'a> Piece<'a> {
 }
 
 impl<'a> Buffers<'a> {
+    /// In place, unless there is an `input`.
+    #[inline]
+    pub fn new(input: Option<&'a [u8]>, output: &'a mut [u8]) -> Self {
+        match input {
+            Some(input) => Self::apart(input, output),
+            None => Self::in_place(output),
+        }
+    }
+
     pub fn in_place(bytes: &'a mut [u8]) -> Self {
         let output = std::ptr::from_mut(bytes);
         Self { input: output, output, pieces: &[], last_piece: 0.into(), borrow: PhantomData }
@@ -57,20 +66,12 @@ impl<'a> Buffers<'a> {
         Self { input, output, pieces: &[], last_piece: 0.into(), borrow: PhantomData }
     }
 
-    /// Stands for memory that the host cannot reach. Only its lengths may be asked for.
-    #[cfg(feature = "gpu")]
-    pub fn elsewhere(input: usize, output: usize) -> Self {
-        let input = std::ptr::slice_from_raw_parts(std::ptr::null(), input);
-        let output = std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), output);
-        Self { input, output, ..Self::in_place(&mut []) }
-    }
-
     /// Every piece must be a whole number of elements.
     pub fn fused(pieces: &'a mut [Piece<'_>]) -> Self {
         Self { pieces, ..Self::in_place(&mut []) }
     }
 
-    /// The same memory, for one rail. With `input`, that takes the place of the caller's.
+    /// The same memory, for one channel. With `input`, that takes the place of the caller's.
     pub fn share<'b>(&'b self, input: Option<&'b [u8]>) -> Buffers<'b> {
         let input = input.map_or(self.input, std::ptr::from_ref);
         Buffers {

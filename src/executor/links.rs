@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::link::{Link, Trouble};
+use crate::link::{Link, LinkError};
 use crate::rank::Rank;
 
 /// What went wrong, and on the way to whom.
-pub type Failure = (Rank, Trouble);
+pub type Failure = (Rank, LinkError);
 
 pub(crate) struct Links {
     links: Vec<Box<dyn Link>>,
@@ -40,7 +40,7 @@ impl Links {
     #[inline]
     pub(super) fn open(&mut self) -> Result<(), Failure> {
         while let Some(peer) = self.unopened.pop() {
-            self.to(peer).open(peer).map_err(|trouble| (peer, trouble))?;
+            self.to(peer).open(peer).map_err(|error| (peer, error))?;
         }
         Ok(())
     }
@@ -59,7 +59,7 @@ impl Links {
     }
 
     pub(super) fn sleep(&mut self, peer: Rank, limit: Duration) {
-        // Only the link that sleeps can be woken, so another's backlog needs a short nap.
+        // Only one link can wake the thread, so the sleep is short while another has data queued.
         const NAP: Duration = Duration::from_millis(1);
         let route = usize::from(self.routes[peer.index()]);
         let others_busy =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::layout::Geometry;
+use super::geometry::Geometry;
 use crate::rank::Rank;
 use crate::strategies::{Operand, Plan, Step};
 
@@ -20,7 +20,7 @@ pub struct Instruction {
     pub step: Step,
     /// The buffer in which the step's result lies undisturbed for the rest of the round, if any:
     /// out of place, then in place.
-    pub rests_in: [Option<Operand>; 2],
+    pub zero_copy_from: [Option<Operand>; 2],
     /// Whether it only copies, and any memory that a link lends for that is a fresh tile which this
     /// rank will not read again.
     pub only_forwards: bool,
@@ -39,22 +39,23 @@ impl Program {
                 [source @ (Operand::Input | Operand::Output)] => Some(source),
                 _ => writes.then_some(Operand::Output),
             };
-            let rests_in = if step.destinations.iter().any(|to| matches!(to, Operand::Loan(_))) {
-                let is_sole =
-                    step.destinations.len() == 1 && !touched[chunks.clone()].contains(&true);
-                [home.filter(|_| is_sole); 2]
-            } else if written[chunks.clone()].contains(&true) {
-                [home.filter(|&home| home == Operand::Input), None]
-            } else {
-                [home; 2]
-            };
+            let zero_copy_from =
+                if step.destinations.iter().any(|to| matches!(to, Operand::Loan(_))) {
+                    let is_sole =
+                        step.destinations.len() == 1 && !touched[chunks.clone()].contains(&true);
+                    [home.filter(|_| is_sole); 2]
+                } else if written[chunks.clone()].contains(&true) {
+                    [home.filter(|&home| home == Operand::Input), None]
+                } else {
+                    [home; 2]
+                };
             for chunk in chunks {
                 written[chunk] |= writes;
                 touched[chunk] |= !matches!(step.sources[..], [Operand::Loan(_)]);
             }
             let is_plain = |to: &Operand| matches!(to, Operand::Peer(_) | Operand::Output);
             let only_forwards = step.sources.len() == 1 && step.destinations.iter().all(is_plain);
-            steps.push(Instruction { step, rests_in, only_forwards });
+            steps.push(Instruction { step, zero_copy_from, only_forwards });
         }
         steps.reverse();
         Self {

@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Call;
 use super::buffers::Buffers;
-use super::layout::Layout;
+use super::call::Call;
 use super::links::{Failure, Links};
 use super::program::{Instruction, Program};
+use super::tiling::Tiling;
 use crate::kernels::{Kernel, SMALLEST_STAGED, Stager, Tile};
-use crate::link::{Envelope, Incoming, Outgoing, Resting, Role};
+use crate::link::{Envelope, Incoming, Outgoing, Role, ZeroCopy};
 use crate::rank::Rank;
 use crate::strategies::Operand::{self, Input, Output};
 use crate::strategies::Step;
@@ -21,7 +21,7 @@ pub struct Workspace {
     sources: Vec<*const u8>,
     destinations: Vec<*mut u8>,
     /// Holds a result for which neither the caller nor a link has a place.
-    spare: Vec<u8>,
+    overflow: Vec<u8>,
     stager: Stager,
     /// The slots of a loaded plan, each as long as a step.
     scratch: Vec<u8>,
@@ -32,7 +32,7 @@ unsafe impl Send for Workspace {}
 
 pub(crate) struct Run<'a> {
     program: &'a Program,
-    layout: Layout<'a>,
+    tiling: Tiling<'a>,
     buffers: &'a Buffers<'a>,
     kernel: Kernel,
     envelope: Envelope,
@@ -87,7 +87,7 @@ impl<'a> Run<'a> {
     #[inline(always)]
     pub(super) fn new(
         program: &'a Program,
-        layout: Layout<'a>,
+        tiling: Tiling<'a>,
         call: &'a Call<'a>,
         kernel: Kernel,
         envelope: Envelope,
@@ -100,7 +100,7 @@ impl<'a> Run<'a> {
         }
         Self {
             program,
-            layout,
+            tiling,
             buffers: &call.buffers,
             kernel,
             envelope,
@@ -110,7 +110,7 @@ impl<'a> Run<'a> {
             done: 0,
             tiles: 0,
             is_finished: false,
-            bytes: call.cut.total(),
+            bytes: call.spec.cut.total(),
             bytes_sent: 0,
             waited: Duration::ZERO,
         }
@@ -129,7 +129,7 @@ impl<'a> Run<'a> {
         self.links.open()?;
         loop {
             let Some(instruction) = self.program.steps.get(self.step) else {
-                if self.layout.next_round() {
+                if self.tiling.next_round() {
                     self.step = 0;
                     continue;
                 }
@@ -138,12 +138,12 @@ impl<'a> Run<'a> {
                 return Ok(awaited);
             };
             let step = &instruction.step;
-            let input = self.layout.range(Input, step.span);
-            let output = self.layout.range(Output, step.span);
+            let input = self.tiling.range(Input, step.span);
+            let output = self.tiling.range(Output, step.span);
             let length = if step.sources.contains(&Input) { input.len() } else { output.len() };
             // An empty message still carries the signature, which once is enough.
-            if length > 0 || self.layout.is_first_round() {
-                let bytes = self.layout.tile.min(length - self.done);
+            if length > 0 || self.tiling.is_first_round() {
+                let bytes = self.tiling.tile.min(length - self.done);
                 let extent = Extent {
                     input: input.start + self.done,
                     output: output.start + self.done,
@@ -180,12 +180,12 @@ impl<'a> Run<'a> {
             // SAFETY: the landing is this tile of the output, for as long as the tile is awaited.
             let arrived =
                 unsafe { self.links.to(peer).arrived(peer, role, &self.envelope, landing) };
-            if !arrived.map_err(|trouble| (peer, trouble))? {
+            if !arrived.map_err(|error| (peer, error))? {
                 return Ok(Some(peer));
             }
         }
         for (peer, role) in peers(&step.destinations) {
-            if !self.links.to(peer).has_room(peer, role).map_err(|trouble| (peer, trouble))? {
+            if !self.links.to(peer).has_room(peer, role).map_err(|error| (peer, error))? {
                 return Ok(Some(peer));
             }
         }
@@ -195,17 +195,17 @@ impl<'a> Run<'a> {
     #[inline]
     fn run_tile(&mut self, instruction: &Instruction, extent: &Extent) -> Result<(), Failure> {
         let step = &instruction.step;
-        let resting =
-            instruction.rests_in[usize::from(self.buffers.is_in_place())].and_then(|home| {
+        let zero_copy = instruction.zero_copy_from[usize::from(self.buffers.is_in_place())]
+            .and_then(|home| {
                 let is_loan = matches!(step.destinations[..], [Operand::Loan(_)]);
                 let reply =
                     if is_loan { self.whole(Output, extent)? } else { std::ptr::null_mut() };
-                Some(Resting { payload: self.whole(home, extent)?, reply })
+                Some(ZeroCopy { payload: self.whole(home, extent)?, reply })
             });
         let envelope = self.envelope;
         let buffer = if step.sources.contains(&Input) { Input } else { Output };
         let skew = self.buffers.skew(buffer, extent.of(buffer, 0).start);
-        let message = |role| Outgoing { envelope: &envelope, role, resting, skew };
+        let message = |role| Outgoing { envelope: &envelope, role, zero_copy, skew };
 
         let is_revocable = self.gather_sources(step)?;
         let Reserved { needs_payload, stable } = self.gather_destinations(step, message)?;
@@ -217,16 +217,16 @@ impl<'a> Run<'a> {
         self.compute(step, extent, staged);
         if is_revocable {
             for (peer, _) in peers(&step.sources) {
-                self.links.to(peer).confirm(peer).map_err(|trouble| (peer, trouble))?;
+                self.links.to(peer).confirm(peer).map_err(|error| (peer, error))?;
             }
         }
 
         for (peer, role) in peers(&step.destinations) {
             // SAFETY: the whole tile is at `result` if any link needs it. The program says that
-            // nothing writes to resting memory this round, later rounds use other bytes, and the
+            // nothing writes to zero-copy memory this round, later rounds use other bytes, and the
             // run settles or closes its links before the caller gets its buffers back.
             let sent = unsafe { self.links.to(peer).commit(peer, &message(role), result) };
-            sent.map_err(|trouble| (peer, trouble))?;
+            sent.map_err(|error| (peer, error))?;
             self.bytes_sent += extent.bytes as u64;
         }
         peers(&step.sources).for_each(|(peer, role)| self.links.to(peer).release(peer, role));
@@ -241,7 +241,7 @@ impl<'a> Run<'a> {
         for &source in &step.sources {
             let incoming = match peers(&[source]).next() {
                 Some((peer, role)) => {
-                    self.links.to(peer).peek(peer, role).map_err(|trouble| (peer, trouble))?
+                    self.links.to(peer).peek(peer, role).map_err(|error| (peer, error))?
                 }
                 None => Incoming::stable(self.slot(source).unwrap_or(std::ptr::null_mut())),
             };
@@ -262,7 +262,7 @@ impl<'a> Run<'a> {
         self.workspace.destinations.clear();
         for (peer, role) in peers(&step.destinations) {
             let place = self.links.to(peer).reserve(peer, &message(role));
-            let place = place.map_err(|trouble| (peer, trouble))?;
+            let place = place.map_err(|error| (peer, error))?;
             self.workspace.destinations.extend(place);
             reserved.needs_payload |= place.is_none();
             reserved.stable = reserved.stable.or(place.filter(|_| role == Role::Plain));
@@ -278,7 +278,7 @@ impl<'a> Run<'a> {
     }
 
     /// A place that will hold the whole result, and that no peer can change while links send from
-    /// it. If the step has none, it gains the spare as a destination.
+    /// it. If the step has none, it gains the overflow buffer as a destination.
     #[inline(always)]
     fn payload(
         &mut self,
@@ -298,9 +298,9 @@ impl<'a> Run<'a> {
         }
         let output = step.destinations.contains(&Output).then(|| self.whole(Output, extent));
         output.flatten().or(stable).unwrap_or_else(|| {
-            let Workspace { destinations, spare, .. } = self.workspace;
-            spare.resize(spare.len().max(self.layout.tile), 0);
-            let start = spare.as_mut_ptr();
+            let Workspace { destinations, overflow, .. } = self.workspace;
+            overflow.resize(overflow.len().max(self.tiling.tile), 0);
+            let start = overflow.as_mut_ptr();
             destinations.push(start);
             start
         })
@@ -324,7 +324,7 @@ impl<'a> Run<'a> {
     fn compute(&mut self, step: &Step, extent: &Extent, staged: usize) {
         let writes_output = step.destinations.contains(&Output);
         let Workspace { sources, destinations, stager, .. } = self.workspace;
-        let divisor = if step.completes { self.layout.group_size } else { 1 };
+        let divisor = if step.completes { self.tiling.group_size } else { 1 };
         let lent = destinations.len();
         let mut done = 0;
         // One pass, unless the tile crosses from one piece of a fused buffer to the next.

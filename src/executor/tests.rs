@@ -8,11 +8,13 @@ use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
 use super::*;
+use crate::collective::Collective;
 use crate::element::{DataType, ReduceOperation};
-use crate::link::{Incoming, Link, LinkResult, Outgoing, Queue, Resting, Role, Trouble};
+use crate::link::{Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role, ZeroCopy};
 use crate::local::{Allocation, LocalLink, MemoryFile, Segment};
+use crate::signature::Signature;
 use crate::strategies::Operand::{self, Input, Loan, Output, Peer, Reply};
-use crate::strategies::{Plan, Seat, Span, Step};
+use crate::strategies::{Location, Plan, Span, Step};
 
 const BYTES: usize = 32 << 10;
 const NEIGHBOUR: Rank = Rank(0);
@@ -76,7 +78,7 @@ impl Link for Network {
 
     fn release(&mut self, _: Rank, _: Role) {}
 
-    fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)> {
+    fn settle(&mut self) -> Result<Option<Rank>, (Rank, LinkError)> {
         Ok(None)
     }
 
@@ -121,22 +123,22 @@ fn run(
     let (sources, destinations) = (sources.into(), destinations.into());
     let step = Step { span: Span::chunk(0), sources, destinations, completes: false };
     let plan = Plan::new(1, 1, vec![step]);
-    let seat = Seat { machine: 0, host: 0, process: 0, crowded: false };
+    let seat = Location { machine: 0, host: 0, process: 0, crowded: false };
     let geometry = Geometry::new(&Topology::new(vec![seat; 3]), &plan, BYTES);
     let program = Program::new(plan, "one step".into(), geometry, false);
 
     let (input, mut output) = (vec![INPUT; BYTES], vec![OUTPUT; BYTES]);
-    let call = Call {
+    let spec = CallSpec {
         signature: Signature::zeroed(),
-        pattern: Pattern::AllReduce,
+        collective: Collective::AllReduce,
         cut: Cut::Whole(BYTES),
-        buffers: Buffers::apart(&input, &mut output),
     };
-    let layout = Layout::new(&call.cut, &program, None, 3);
+    let call = spec.on(Buffers::apart(&input, &mut output));
+    let tiling = Tiling::new(&spec.cut, &program, None, 3);
     let kernel = Kernel::new(DataType::U8, ReduceOperation::Sum).unwrap();
     let mut workspace = Workspace::default();
     let outcome =
-        Run::new(&program, layout, &call, kernel, envelope(), &mut links, &mut workspace).advance();
+        Run::new(&program, tiling, &call, kernel, envelope(), &mut links, &mut workspace).advance();
     let sent = sent.lock().clone();
     (outcome.is_err(), sent)
 }
@@ -145,8 +147,8 @@ fn run(
 fn lend(segment: &Arc<Segment>, role: Role) -> impl FnOnce() + Send + 'static {
     let (mut link, memory) =
         (link(segment, NEIGHBOUR), Allocation::new(Some(segment), BYTES).unwrap());
-    let resting = Some(Resting { payload: memory.start(), reply: memory.start() });
-    let message = Outgoing { envelope: &envelope(), role, resting, skew: 0 };
+    let zero_copy = Some(ZeroCopy { payload: memory.start(), reply: memory.start() });
+    let message = Outgoing { envelope: &envelope(), role, zero_copy, skew: 0 };
     assert_eq!(link.reserve(OWN, &message).unwrap(), None);
     // SAFETY: the allocation is that long, and is left alone until it has been reclaimed.
     unsafe {
@@ -187,7 +189,7 @@ fn a_reply_does_not_change_what_is_still_being_sent() {
     let mut borrower = link(&theirs, NEIGHBOUR);
     let reply = move || {
         let envelope = &envelope();
-        let message = Outgoing { envelope, role: Role::Reply, resting: None, skew: 0 };
+        let message = Outgoing { envelope, role: Role::Reply, zero_copy: None, skew: 0 };
         // SAFETY: there is no landing, and the reply's place is as long as the loan.
         unsafe {
             assert!(borrower.arrived(OWN, Role::Plain, envelope, None).unwrap());

@@ -15,11 +15,11 @@ use socket2::SockRef;
 use super::fork::Uninherited;
 use super::handshake;
 use super::secret::Secret;
-use super::wire::Wire;
+use super::stream::SecureStream;
 
 /// Beyond this many callers that have yet to prove themselves, the oldest is dropped. So silent
 /// ones cannot use up the threads or descriptors, or keep anyone out.
-const MOST_STRANGERS: usize = 256;
+const MAX_UNAUTHENTICATED: usize = 256;
 
 /// Stops listening when dropped.
 pub struct Acceptor {
@@ -33,26 +33,28 @@ impl Acceptor {
     pub fn start<Greeting: DeserializeOwned>(
         listener: TcpListener,
         secret: Secret,
-        serve: impl Fn(Wire, Greeting) + Send + Sync + 'static,
+        serve: impl Fn(SecureStream, Greeting) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         // All ranks of a large job call at once.
         SockRef::from(&listener).listen(4096)?;
         let (address, stop) = (listener.local_addr()?, Arc::new(AtomicBool::new(false)));
         let shared = Arc::new((secret, serve, Mutex::new(VecDeque::<(u64, TcpStream)>::new())));
         let admit = move |ticket: u64, socket: TcpStream| {
-            let mut strangers = shared.2.lock();
-            strangers.push_back((ticket, socket.try_clone()?));
-            if strangers.len() > MOST_STRANGERS {
-                let _ = strangers.pop_front().map(|(_, oldest)| oldest.shutdown(Shutdown::Both));
+            let mut unauthenticated = shared.2.lock();
+            unauthenticated.push_back((ticket, socket.try_clone()?));
+            if unauthenticated.len() > MAX_UNAUTHENTICATED {
+                let _ =
+                    unauthenticated.pop_front().map(|(_, oldest)| oldest.shutdown(Shutdown::Both));
             }
             let shared = shared.clone();
             spawn("burn-ccl caller", move || {
-                let (secret, serve, strangers) = &*shared;
-                let wire = handshake::answer(socket, secret).ok();
-                let caller = wire.and_then(|mut wire| Some((wire.reader.receive().ok()?, wire)));
-                strangers.lock().retain(|stranger| stranger.0 != ticket);
-                if let Some((greeting, wire)) = caller {
-                    serve(wire, greeting);
+                let (secret, serve, unauthenticated) = &*shared;
+                let stream = handshake::answer(socket, secret).ok();
+                let caller =
+                    stream.and_then(|mut stream| Some((stream.reader.receive().ok()?, stream)));
+                unauthenticated.lock().retain(|pending| pending.0 != ticket);
+                if let Some((greeting, stream)) = caller {
+                    serve(stream, greeting);
                 }
             })
         };
@@ -77,7 +79,7 @@ impl Acceptor {
 impl Drop for Acceptor {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Release);
-        // A call is the only portable way to wake a thread from `accept`.
+        // Connecting is the only portable way to wake a thread from `accept`.
         if TcpStream::connect_timeout(&reachable(self.address), Duration::from_secs(1)).is_ok() {
             let _ = self.thread.take().map(JoinHandle::join);
         }

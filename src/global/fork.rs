@@ -4,6 +4,12 @@ use std::ops::Deref;
 
 use rustix::fd::AsFd;
 
+/// Installs the fork handlers, once. Without them, [`Uninherited`] has no effect.
+pub(crate) fn close_sockets_in_children() {
+    #[cfg(unix)]
+    unix::install();
+}
+
 /// A socket that a child made by `fork` does not get.
 pub struct Uninherited<T: AsFd>(T);
 
@@ -49,12 +55,15 @@ mod unix {
         SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn add(socket: BorrowedFd) {
+    pub fn install() {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(|| {
             // SAFETY: the handlers are plain functions that do not unwind.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });
+    }
+
+    pub fn add(socket: BorrowedFd) {
         sockets().insert(socket.as_raw_fd());
     }
 
@@ -70,7 +79,7 @@ mod unix {
         let _ = HELD.try_with(Cell::take);
     }
 
-    /// The numbers stay taken, since their owners will close them.
+    /// Points each descriptor at `/dev/null`. Closing it here would let its owner close it twice.
     extern "C" fn in_child() {
         let Ok(Some(sockets)) = HELD.try_with(Cell::take) else { return };
         // SAFETY: these calls are allowed after a fork, and touch only descriptors of ours.

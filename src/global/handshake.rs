@@ -12,10 +12,10 @@ use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
 use socket2::{SockRef, TcpKeepalive};
 
 use super::secret::Secret;
-use super::wire::Wire;
+use super::stream::SecureStream;
 
 /// The last byte is the version of every protocol and of the shared-memory layout.
-const MAGIC: [u8; 8] = *b"burnccl\x02";
+const MAGIC: [u8; 8] = *b"burnccl\x03";
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// A public key and a tag.
 const MESSAGE: usize = 48;
@@ -23,13 +23,13 @@ const MESSAGE: usize = 48;
 pub const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum HandshakeError {
     #[error("it has another secret")]
     WrongSecret,
     #[error("it runs another version of burn-ccl")]
     WrongVersion,
     #[error("it is not a burn-ccl job")]
-    Stranger,
+    NotBurnCcl,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -43,7 +43,11 @@ fn noise(secret: &Secret, is_caller: bool) -> Result<snow::HandshakeState, snow:
     if is_caller { builder.build_initiator() } else { builder.build_responder() }
 }
 
-pub fn dial(address: SocketAddr, secret: &Secret, limit: Duration) -> Result<Wire, Refusal> {
+pub fn dial(
+    address: SocketAddr,
+    secret: &Secret,
+    limit: Duration,
+) -> Result<SecureStream, HandshakeError> {
     let deadline = Instant::now() + limit;
     let socket = TcpStream::connect_timeout(&address, limit)?;
     // Dialling a free local port can connect a socket to itself.
@@ -55,18 +59,18 @@ pub fn dial(address: SocketAddr, secret: &Secret, limit: Duration) -> Result<Wir
     let mut noise = noise(secret, true).map_err(io::Error::other)?;
     write(&socket, Some(&mut noise))?;
     let answer = read(&socket, deadline)?;
-    noise.read_message(&answer, &mut []).map_err(|_| Refusal::WrongSecret)?;
+    noise.read_message(&answer, &mut []).map_err(|_| HandshakeError::WrongSecret)?;
     finish(socket, noise)
 }
 
 /// The first message could be a replay, so the caller is proved only by the next one it sends.
-pub fn answer(socket: TcpStream, secret: &Secret) -> Result<Wire, Refusal> {
+pub fn answer(socket: TcpStream, secret: &Secret) -> Result<SecureStream, HandshakeError> {
     configure(&socket)?;
     let mut noise = noise(secret, false).map_err(io::Error::other)?;
     let verdict = read(&socket, Instant::now() + DEADLINE).and_then(|opening| {
-        noise.read_message(&opening, &mut []).map_err(|_| Refusal::WrongSecret)
+        noise.read_message(&opening, &mut []).map_err(|_| HandshakeError::WrongSecret)
     });
-    if matches!(verdict, Err(Refusal::WrongSecret | Refusal::WrongVersion)) {
+    if matches!(verdict, Err(HandshakeError::WrongSecret | HandshakeError::WrongVersion)) {
         write(&socket, None)?;
     }
     verdict?;
@@ -83,7 +87,7 @@ fn write(mut socket: &TcpStream, noise: Option<&mut snow::HandshakeState>) -> io
     socket.write_all(&packet)
 }
 
-fn read(mut socket: &TcpStream, deadline: Instant) -> Result<[u8; MESSAGE], Refusal> {
+fn read(mut socket: &TcpStream, deadline: Instant) -> Result<[u8; MESSAGE], HandshakeError> {
     let (mut packet, mut filled) = ([0; MAGIC.len() + MESSAGE], 0);
     while filled < packet.len() {
         let left = deadline.saturating_duration_since(Instant::now());
@@ -98,16 +102,16 @@ fn read(mut socket: &TcpStream, deadline: Instant) -> Result<[u8; MESSAGE], Refu
             Err(error) => return Err(error.into()),
         }
         if !MAGIC.starts_with(&packet[..filled.min(MAGIC.len() - 1)]) {
-            return Err(Refusal::Stranger);
+            return Err(HandshakeError::NotBurnCcl);
         }
     }
     let (magic, message) = packet.split_last_chunk().expect("the packet ends with the message");
-    if magic == MAGIC { Ok(*message) } else { Err(Refusal::WrongVersion) }
+    if magic == MAGIC { Ok(*message) } else { Err(HandshakeError::WrongVersion) }
 }
 
-fn finish(socket: TcpStream, noise: snow::HandshakeState) -> Result<Wire, Refusal> {
+fn finish(socket: TcpStream, noise: snow::HandshakeState) -> Result<SecureStream, HandshakeError> {
     socket.set_read_timeout(Some(DEADLINE))?;
-    Ok(Wire::new(socket, noise.into_stateless_transport_mode().map_err(io::Error::other)?))
+    Ok(SecureStream::new(socket, noise.into_stateless_transport_mode().map_err(io::Error::other)?))
 }
 
 /// The system's probes notice a host that has vanished, and unlike a heartbeat of our own, they

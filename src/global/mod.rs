@@ -1,32 +1,17 @@
-//! Between processes and hosts: meeting at the orchestrator, and the TCP link.
+//! Between hosts: authenticated connections, and the TCP link over them.
 //!
-//! Every connection starts with a [`handshake`] that proves the job's secret. A process then
-//! keeps one control connection to the orchestrator, and its ranks open data connections to
-//! each other when a plan first needs them.
+//! Every connection starts with a [`handshake`] that proves the job's secret. Ranks open data
+//! connections to each other when a plan first needs them.
 
-mod acceptor;
-mod desk;
+pub(crate) mod acceptor;
+mod connector;
 mod fork;
-#[cfg(any(fuzzing, test))]
-pub mod fuzzing;
-mod handshake;
-mod meeting;
-mod membership;
-mod orchestrator;
-mod protocol;
-mod rendezvous;
-mod secret;
-mod succession;
-mod switchboard;
+pub(crate) mod handshake;
+pub(crate) mod secret;
+pub(crate) mod stream;
 mod tcp;
-mod wire;
 
-pub(crate) use membership::{Candidate, Membership};
-pub use orchestrator::{Orchestrator, start_global_orchestrator};
-pub(crate) use protocol::{Application, GroupId, Member, ProcessId, Role, Site};
-pub(crate) use rendezvous::{Patience, Rendezvous};
+pub(crate) use connector::Connector;
+pub(crate) use fork::close_sockets_in_children;
 pub use secret::Secret;
-pub(crate) use secret::random_id;
-pub(crate) use succession::{Decision, Standing, Summons, decide};
-pub(crate) use switchboard::Switchboard;
 pub(crate) use tcp::TcpLink;

@@ -78,10 +78,10 @@ pub(crate) fn random_id() -> Result<u64> {
     Ok(u64::from_le_bytes(random()?) | 1)
 }
 
-pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
-        .map_err(|error| CollectiveError::system("get random bytes", error))?;
+        .map_err(|error| CollectiveError::library("get random bytes", error))?;
     Ok(bytes)
 }
 

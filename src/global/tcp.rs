@@ -13,16 +13,16 @@ use bytemuck::Zeroable;
 use rustix::event::{PollFd, PollFlags, poll};
 use smallvec::SmallVec;
 
-use super::switchboard::{Purpose, Switchboard};
-use super::wire::Wire;
-use crate::link::{DEPTH, Envelope, Incoming, Link, LinkResult, Outgoing, Queue, Role, Trouble};
+use super::connector::{ConnectionKey, Connector};
+use super::stream::SecureStream;
+use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
 use crate::rank::Rank;
 use crate::strategies::Topology;
 
 const HEAD: usize = size_of::<Envelope>();
 
 struct Connection {
-    wire: Wire,
+    stream: SecureStream,
     /// The message being received, of which `filled` bytes are there.
     head: Envelope,
     filled: usize,
@@ -33,7 +33,7 @@ struct Connection {
 }
 
 pub(crate) struct TcpLink {
-    switchboard: Arc<Switchboard>,
+    connector: Arc<Connector>,
     rank: Rank,
     queue: Queue,
     /// Whether this end only receives, on a queue where the sender dials.
@@ -48,7 +48,7 @@ pub(crate) struct TcpLink {
 // SAFETY: the pointer leads into the connection's own inbox, or to the buffer of the call under way.
 unsafe impl Send for TcpLink {}
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for LinkError {
     fn from(error: io::Error) -> Self {
         Self::Broken(error.to_string())
     }
@@ -56,7 +56,7 @@ impl From<io::Error> for Trouble {
 
 impl TcpLink {
     pub fn new(
-        switchboard: Arc<Switchboard>,
+        connector: Arc<Connector>,
         rank: Rank,
         topology: &Topology,
         queue: Queue,
@@ -64,10 +64,10 @@ impl TcpLink {
     ) -> Self {
         // A thousandth more covers envelopes and encryption.
         let capacity = DEPTH * crate::link::largest_message(topology.size()) / 1000 * 1001;
-        let size = topology.endpoints();
+        let size = topology.size_with_servers();
         let connections = (0..size).map(|_| None).collect();
         Self {
-            switchboard,
+            connector,
             rank,
             queue,
             is_receiver,
@@ -84,17 +84,17 @@ impl TcpLink {
         }
     }
 
-    fn install(&mut self, peer: Rank, wire: Wire) {
+    fn install(&mut self, peer: Rank, stream: SecureStream) {
         let (head, payload, inbox) = (Envelope::zeroed(), std::ptr::null_mut(), Vec::new());
-        let connection = Connection { wire, head, filled: 0, payload, inbox, is_awaited: false };
+        let connection = Connection { stream, head, filled: 0, payload, inbox, is_awaited: false };
         self.connections[peer.index()] = Some(Box::new(connection));
     }
 
     /// The connection to `peer`, if there is one or the peer makes one within `limit`.
     fn connection(&mut self, peer: Rank, limit: Duration) -> Option<&mut Connection> {
         if self.connections[peer.index()].is_none() {
-            let purpose = Purpose { from: peer, to: self.rank, queue: self.queue };
-            self.install(peer, self.switchboard.collect(purpose, limit)?);
+            let key = ConnectionKey { from: peer, to: self.rank, queue: self.queue };
+            self.install(peer, self.connector.collect(key, limit)?);
         }
         self.connections[peer.index()].as_deref_mut()
     }
@@ -107,9 +107,12 @@ impl TcpLink {
 impl Link for TcpLink {
     fn open(&mut self, peer: Rank) -> LinkResult<()> {
         if self.dials(peer) && self.connections[peer.index()].is_none() {
-            let wire =
-                self.switchboard.dial(Purpose { from: self.rank, to: peer, queue: self.queue })?;
-            self.install(peer, wire);
+            let stream = self.connector.dial(ConnectionKey {
+                from: self.rank,
+                to: peer,
+                queue: self.queue,
+            })?;
+            self.install(peer, stream);
         }
         Ok(())
     }
@@ -118,7 +121,7 @@ impl Link for TcpLink {
         let capacity = self.capacity;
         Ok(self
             .connection(peer, Duration::ZERO)
-            .is_some_and(|open| open.wire.writer.backlog() < capacity))
+            .is_some_and(|open| open.stream.writer.backlog() < capacity))
     }
 
     unsafe fn arrived(
@@ -129,7 +132,7 @@ impl Link for TcpLink {
         landing: Option<*mut u8>,
     ) -> LinkResult<bool> {
         let Some(connection) = self.connection(peer, Duration::ZERO) else { return Ok(false) };
-        let Connection { wire, head, filled, payload, inbox, is_awaited } = connection;
+        let Connection { stream, head, filled, payload, inbox, is_awaited } = connection;
         let bytes = expected.bytes as usize;
         if *filled < HEAD + bytes || bytes == 0 {
             *payload = landing.unwrap_or_else(|| {
@@ -141,11 +144,11 @@ impl Link for TcpLink {
             let rest_of_head = &mut bytemuck::bytes_of_mut(head)[HEAD.min(*filled)..];
             if *filled < HEAD + bytes {
                 *filled +=
-                    wire.reader.read([rest_of_head, &mut body[filled.saturating_sub(HEAD)..]])?;
+                    stream.reader.read([rest_of_head, &mut body[filled.saturating_sub(HEAD)..]])?;
             }
         }
         if *filled >= HEAD && head != expected {
-            return Err(Trouble::Unexpected(*head));
+            return Err(LinkError::Unexpected(*head));
         }
         *is_awaited = *filled < HEAD + bytes;
         Ok(!*is_awaited)
@@ -155,7 +158,7 @@ impl Link for TcpLink {
         let Some(open) = self.connection(peer, Duration::ZERO) else { return Ok(None) };
         if open.filled < HEAD {
             open.filled += open
-                .wire
+                .stream
                 .reader
                 .read([&mut bytemuck::bytes_of_mut(&mut open.head)[open.filled..], &mut []])?;
         }
@@ -175,7 +178,7 @@ impl Link for TcpLink {
     ) -> LinkResult<()> {
         // SAFETY: the caller vouches for the payload.
         let body = unsafe { std::slice::from_raw_parts(payload, message.envelope.bytes as usize) };
-        let writer = &mut self.connected(peer).wire.writer;
+        let writer = &mut self.connected(peer).stream.writer;
         writer.flush()?;
         writer.write(bytemuck::bytes_of(message.envelope), body)?;
         if writer.backlog() > 0 && !self.behind.contains(&peer) {
@@ -188,10 +191,11 @@ impl Link for TcpLink {
         self.connected(peer).filled = 0;
     }
 
-    fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)> {
+    fn settle(&mut self) -> Result<Option<Rank>, (Rank, LinkError)> {
         for at in (0..self.behind.len()).rev() {
             let peer = self.behind[at];
-            if self.connected(peer).wire.writer.flush().map_err(|error| (peer, error.into()))? == 0
+            if self.connected(peer).stream.writer.flush().map_err(|error| (peer, error.into()))?
+                == 0
             {
                 self.behind.swap_remove(at);
             }
@@ -216,7 +220,7 @@ impl Link for TcpLink {
             self.behind.iter().filter_map(|&peer| Some((connection(peer)?, PollFlags::OUT)));
         let mut events: SmallVec<[_; 16]> = writable
             .chain(readable)
-            .map(|(open, flags)| PollFd::new(&***open.wire.socket(), flags))
+            .map(|(open, flags)| PollFd::new(&***open.stream.socket(), flags))
             .collect();
         if !events.is_empty() {
             let _ = poll(&mut events, limit.try_into().ok().as_ref());
@@ -230,7 +234,7 @@ impl Link for TcpLink {
 
     fn withdraw(&mut self) {
         for connection in self.connections.iter().flatten() {
-            let _ = connection.wire.socket().shutdown(Shutdown::Write);
+            let _ = connection.stream.socket().shutdown(Shutdown::Write);
         }
     }
 }

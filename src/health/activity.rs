@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::CallNumber;
+use super::recorder::CallNumber;
 use crate::rank::Rank;
 use crate::signature::Signature;
 

@@ -4,7 +4,10 @@
 //! waits asks this module whether waiting still makes sense.
 
 mod activity;
+mod ballot;
+mod notice;
 mod recorder;
+mod wire_error;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
@@ -13,16 +16,16 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 pub(crate) use self::activity::Activity;
-pub(crate) use self::recorder::Recorder;
+use self::ballot::Ballot;
+pub(crate) use self::ballot::BallotResult;
+pub(crate) use self::notice::Notice;
+pub(crate) use self::recorder::{CallNumber, Recorder};
+pub(crate) use self::wire_error::WireError;
 use crate::error::{CollectiveError, list};
 use crate::rank::Rank;
 use crate::signature::Signature;
-
-/// A rank's collective calls are numbered from 1.
-pub(crate) type CallNumber = u64;
 
 /// The longest pause between two reports of a rank that is waiting.
 pub(crate) const REPORT_PERIOD: Duration = Duration::from_secs(4);
@@ -30,23 +33,6 @@ pub(crate) const REPORT_PERIOD: Duration = Duration::from_secs(4);
 /// How long the news of a death is held back, so that others can complete a call in which the dead
 /// rank has already done its part.
 pub(crate) const GRACE: Duration = Duration::from_millis(200);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Notice {
-    /// No call from `from` on can succeed. Slower ranks may still complete earlier ones.
-    Fault { from: CallNumber, error: CollectiveError },
-    /// A rank has left in good order.
-    Left { rank: Rank, calls: CallNumber },
-    /// A rank has been waiting for a while. Ranks in different calls may never exchange a message,
-    /// so this is how they find out.
-    Waiting { rank: Rank, call: CallNumber, signature: Signature, awaited: Rank },
-    /// A process waits to be admitted.
-    Knock,
-    /// Somebody asks what the ranks are doing.
-    Inquiry,
-    /// One process's answer, which goes no further than the orchestrator.
-    Activities(Vec<Activity>),
-}
 
 #[derive(Clone, Copy)]
 struct Wait {
@@ -62,26 +48,20 @@ impl Wait {
     }
 }
 
-impl Notice {
-    /// Nobody knows which call a dead rank had reached, so none can go on.
-    pub fn lost(rank: Rank, cause: String) -> Self {
-        Self::Fault { from: 0, error: CollectiveError::Lost { rank: rank.index(), cause } }
-    }
-}
-
 #[derive(Default)]
 struct State {
     /// In order of arrival, which puts a cause before its consequences.
     faults: Vec<(CallNumber, CollectiveError)>,
     left: HashMap<Rank, CallNumber>,
     waiting: HashMap<Rank, Wait>,
+    ballots: HashMap<CallNumber, Ballot>,
 }
 
 type Uplink = Box<dyn Fn(&Notice) + Send + Sync>;
 
 pub(crate) struct Health {
     /// The first call that cannot succeed, so that earlier ones need no lock.
-    first_doomed: CachePadded<AtomicU64>,
+    first_failing: CachePadded<AtomicU64>,
     state: Mutex<State>,
     recorders: Vec<(Rank, CachePadded<Recorder>)>,
     has_newcomers: AtomicBool,
@@ -92,7 +72,7 @@ impl Health {
     /// `ranks` are those of this process.
     pub fn new(ranks: &[Rank]) -> Self {
         Self {
-            first_doomed: CachePadded::new(AtomicU64::new(CallNumber::MAX)),
+            first_failing: CachePadded::new(AtomicU64::new(CallNumber::MAX)),
             state: Mutex::default(),
             recorders: ranks.iter().map(|&rank| (rank, CachePadded::default())).collect(),
             has_newcomers: AtomicBool::new(false),
@@ -134,13 +114,13 @@ impl Health {
                     return false;
                 }
                 state.faults.push((from, error.clone()));
-                self.first_doomed.fetch_min(from, Ordering::Release);
+                self.first_failing.fetch_min(from, Ordering::Release);
             }
             Notice::Left { rank, calls } => {
                 if state.left.insert(rank, calls).is_some() {
                     return false;
                 }
-                self.first_doomed.fetch_min(calls.saturating_add(1), Ordering::Release);
+                self.first_failing.fetch_min(calls.saturating_add(1), Ordering::Release);
             }
             Notice::Waiting { rank, call, signature, awaited } => {
                 state
@@ -148,36 +128,67 @@ impl Health {
                     .insert(rank, Wait { call, signature, awaited, reported: Instant::now() });
                 drop(state);
                 self.compare(call, (rank, signature));
+                // Voters report that they wait, so a rank that began its call late is found too.
+                self.veto_for_own_ranks();
             }
-            Notice::Knock => self.has_newcomers.store(true, Ordering::Relaxed),
-            Notice::Inquiry => {
-                let activity = |(rank, log): &(Rank, CachePadded<Recorder>)| {
-                    let (newest, is_in_call) = (log.calls(), log.is_in_call());
-                    let is_current = |wait: &&Wait| {
-                        wait.is_recent() && (wait.call == 0 || is_in_call && wait.call == newest)
-                    };
-                    Activity {
-                        rank: *rank,
-                        calls: (1..=newest)
-                            .rev()
-                            .take(4)
-                            .filter_map(|call| Some((call, log.get(call)?)))
-                            .collect(),
-                        is_in_call,
-                        awaits: state
-                            .waiting
-                            .get(rank)
-                            .filter(is_current)
-                            .map(|wait| (wait.awaited, wait.signature)),
-                    }
-                };
-                let activities = self.recorders.iter().map(activity).collect();
+            Notice::Vote { rank, call } => {
+                state.ballots.entry(call).or_default().voters.insert(rank);
                 drop(state);
-                self.publish(Notice::Activities(activities));
+                self.veto_for_own_ranks();
+            }
+            Notice::Veto { call } => {
+                let ballot = state.ballots.entry(call).or_default();
+                return !std::mem::replace(&mut ballot.is_vetoed, true);
+            }
+            Notice::NewcomerWaiting => self.has_newcomers.store(true, Ordering::Relaxed),
+            Notice::Inquiry => {
+                drop(state);
+                self.publish(Notice::Activities(self.activities()));
             }
             Notice::Activities(_) => {}
         }
         true
+    }
+
+    fn activities(&self) -> Vec<Activity> {
+        let state = self.state.lock();
+        let activity = |(rank, log): &(Rank, CachePadded<Recorder>)| {
+            let (newest, is_in_call) = (log.calls(), log.is_in_call());
+            let is_current = |wait: &&Wait| {
+                wait.is_recent() && (wait.call == 0 || is_in_call && wait.call == newest)
+            };
+            let last_calls = (1..=newest).rev().take(4);
+            let wait = state.waiting.get(rank).filter(is_current);
+            Activity {
+                rank: *rank,
+                calls: last_calls.filter_map(|call| Some((call, log.get(call)?))).collect(),
+                is_in_call,
+                awaits: wait.map(|wait| (wait.awaited, wait.signature)),
+            }
+        };
+        self.recorders.iter().map(activity).collect()
+    }
+
+    /// Vetoes each ballot whose call a rank of this process has begun without voting.
+    fn veto_for_own_ranks(&self) {
+        let state = self.state.lock();
+        let is_ignored = |call: CallNumber, ballot: &Ballot| {
+            let mut ranks = self.recorders.iter();
+            ranks.any(|(rank, log)| log.calls() >= call && !ballot.voters.contains(rank))
+        };
+        let open = state.ballots.iter().filter(|(_, ballot)| !ballot.is_vetoed);
+        let ignored: Vec<_> = open
+            .filter(|(call, ballot)| is_ignored(**call, ballot))
+            .map(|(&call, _)| call)
+            .collect();
+        drop(state);
+        ignored.into_iter().for_each(|call| self.publish(Notice::Veto { call }));
+    }
+
+    /// How the ballot on `call` stands, in a group of `size`.
+    pub fn ballot(&self, call: CallNumber, size: usize) -> BallotResult {
+        let State { ballots, left, .. } = &mut *self.state.lock();
+        ballots.entry(call).or_default().result(size, |rank| left.contains_key(&rank))
     }
 
     /// Raises a fault if a rank of this process made another call under this number.
@@ -203,8 +214,8 @@ impl Health {
 
     /// Why collective call number `call` cannot succeed, if it cannot.
     #[inline]
-    pub fn doom(&self, call: CallNumber) -> Option<CollectiveError> {
-        if call < self.first_doomed.load(Ordering::Acquire) {
+    pub fn failure(&self, call: CallNumber) -> Option<CollectiveError> {
+        if call < self.first_failing.load(Ordering::Acquire) {
             return None;
         }
         let state = self.state.lock();
@@ -217,13 +228,13 @@ impl Health {
 
     /// The group's first fault. A rank that merely left is none.
     pub fn fault(&self) -> Option<CollectiveError> {
-        self.doom(CallNumber::MAX - 1)?;
+        self.failure(CallNumber::MAX - 1)?;
         self.state.lock().faults.first().map(|(_, error)| error.clone())
     }
 
     /// The error for needing `rank`, if it has left.
     pub fn departure(&self, rank: Rank) -> Option<CollectiveError> {
-        self.doom(CallNumber::MAX - 1)?;
+        self.failure(CallNumber::MAX - 1)?;
         let calls = *self.state.lock().left.get(&rank)?;
         Some(CollectiveError::Finished { rank: rank.index(), calls })
     }
@@ -232,7 +243,8 @@ impl Health {
         self.has_newcomers.load(Ordering::Relaxed)
     }
 
-    /// Follows who waits for whom, from `awaited` to a rank that has not been waiting `since` then.
+    /// Follows who waits for whom from `awaited` on, to a rank that waits for nobody. Only reports
+    /// made after `since` count.
     pub fn straggler(&self, awaited: Rank, since: Instant) -> Rank {
         let state = self.state.lock();
         let next = |rank: &Rank| {
@@ -246,7 +258,7 @@ impl Health {
         chain.last().unwrap_or(awaited)
     }
 
-    /// A line for each call in which ranks have been waiting `since` then.
+    /// A line for each call in which ranks have reported waiting, after `since`.
     pub fn who_waits(&self, since: Instant) -> String {
         let mut calls = BTreeMap::<_, Vec<_>>::new();
         for (rank, wait) in self

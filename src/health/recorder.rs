@@ -3,8 +3,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::CallNumber;
 use crate::signature::{Signature, digest};
+
+/// A rank's collective calls are numbered from 1.
+pub(crate) type CallNumber = u64;
 
 const DEPTH: u64 = 64;
 
@@ -49,8 +51,13 @@ impl Recorder {
         self.ended.store(call, Relaxed);
     }
 
+    /// The number of the last call that has ended.
+    pub fn ended(&self) -> CallNumber {
+        self.ended.load(Relaxed)
+    }
+
     pub fn is_in_call(&self) -> bool {
-        self.ended.load(Relaxed) < self.calls()
+        self.ended() < self.calls()
     }
 
     pub fn calls(&self) -> CallNumber {

@@ -9,7 +9,7 @@ pub enum Carrier {
     },
     /// In the sender's own memory: the payload's place, then the reply's. Addresses between
     /// threads, and offsets into the shared heap between processes.
-    Resting([u64; 2]),
+    ZeroCopy([u64; 2]),
 }
 
 impl Carrier {
@@ -22,7 +22,7 @@ impl Carrier {
         match self {
             Self::Inline => (0, [0; 2]),
             Self::Tile { index, skew } => (1, [index as u64, skew as u64]),
-            Self::Resting(places) => (2, places),
+            Self::ZeroCopy(places) => (2, places),
         }
     }
 
@@ -31,7 +31,7 @@ impl Carrier {
         match kind & !Self::LOAN {
             0 => Self::Inline,
             1 => Self::Tile { index: words[0] as usize, skew: words[1] as usize },
-            _ => Self::Resting(words),
+            _ => Self::ZeroCopy(words),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::memory::{BodyCell, Memory};
 use super::peer::{Loan, Peer};
 use super::pool::Pool;
 use super::ring::{Head, INLINE, Ring};
-use crate::link::{DEPTH, Envelope, Incoming, Link, LinkResult, Outgoing, Queue, Role, Trouble};
+use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
 use crate::rank::Rank;
 
 /// Below this, a copy costs less than waiting for the peer to finish with the original. A loan is
@@ -36,7 +36,7 @@ pub(crate) struct LocalLink<M: Memory> {
     /// The tile that the step under way writes for all its plain destinations.
     common_tile: Option<usize>,
     /// How many messages in flight point at the caller's memory.
-    resting: usize,
+    zero_copy: usize,
     armed: Option<Armed>,
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct LocalLink<M: Memory> {
 unsafe impl<M: Memory> Send for LocalLink<M> {}
 
 impl<M: Memory> LocalLink<M> {
-    /// The end of `rank` for one rail of collectives, or for its messages to or from one `partner`.
+    /// The end of `rank` for one channel of collectives, or for its messages to or from one `partner`.
     pub fn new(memory: Arc<M>, rank: Rank, queue: Queue, partner: Option<Rank>) -> Self {
         let mut seats = vec![usize::MAX; memory.ranks().last().map_or(0, |last| last.index() + 1)];
         for (seat, rank) in memory.ranks().iter().enumerate() {
@@ -62,7 +62,7 @@ impl<M: Memory> LocalLink<M> {
             peers: memory.ranks().iter().map(|_| Peer::new()).collect(),
             pool: Pool::new(tiles),
             common_tile: None,
-            resting: 0,
+            zero_copy: 0,
             armed: None,
             memory,
         }
@@ -88,7 +88,7 @@ impl<M: Memory> LocalLink<M> {
             match peer.carriers[peer.released as usize % DEPTH] {
                 Carrier::Inline => {}
                 Carrier::Tile { index, .. } => self.pool.let_go(index),
-                Carrier::Resting(_) => self.resting -= 1,
+                Carrier::ZeroCopy(_) => self.zero_copy -= 1,
             }
             peer.released = peer.released.wrapping_add(1);
         }
@@ -105,10 +105,11 @@ impl<M: Memory> LocalLink<M> {
     /// How the peers of this link would name the memory that `message` rests in.
     fn places(&self, message: &Outgoing) -> Option<[u64; 2]> {
         let bytes = message.envelope.bytes as usize;
-        let resting =
-            message.resting.filter(|_| bytes >= SMALLEST_UNCOPIED || message.role == Role::Loan)?;
-        let reply = if message.role == Role::Loan { resting.reply } else { resting.payload };
-        Some([self.memory.name(resting.payload, bytes)?, self.memory.name(reply, bytes)?])
+        let zero_copy = message
+            .zero_copy
+            .filter(|_| bytes >= SMALLEST_UNCOPIED || message.role == Role::Loan)?;
+        let reply = if message.role == Role::Loan { zero_copy.reply } else { zero_copy.payload };
+        Some([self.memory.name(zero_copy.payload, bytes)?, self.memory.name(reply, bytes)?])
     }
 
     /// Starts to use a peer's own memory.
@@ -119,7 +120,7 @@ impl<M: Memory> LocalLink<M> {
         let peer = &mut self.peers[seat];
         peer.is_borrowed = true;
         let reached = self.memory.reach(&mut peer.window, places, bytes);
-        reached.map_err(|error| Trouble::Broken(error.to_string()))
+        reached.map_err(|error| LinkError::Broken(error.to_string()))
     }
 }
 
@@ -135,12 +136,12 @@ fn prefetch<T>(_cell: &T) {
     }
 }
 
-fn garbled() -> Trouble {
-    Trouble::Broken("it wrote a message that makes no sense".into())
+fn garbled() -> LinkError {
+    LinkError::Broken("it wrote a message that makes no sense".into())
 }
 
-fn withdrawn() -> Trouble {
-    Trouble::Broken("it has withdrawn from the call".into())
+fn withdrawn() -> LinkError {
+    LinkError::Broken("it has withdrawn from the call".into())
 }
 
 impl<M: Memory> Link for LocalLink<M> {
@@ -161,7 +162,7 @@ impl<M: Memory> Link for LocalLink<M> {
                 self.peers[seat].loans.front().ok_or_else(garbled)?;
             // A reply that goes straight to the caller's memory is not needed until the call ends.
             let is_back = |peer: &Peer<_>| peer.has_released(number);
-            return Ok(matches!(carrier, Carrier::Resting(_)) || self.check(seat, is_back));
+            return Ok(matches!(carrier, Carrier::ZeroCopy(_)) || self.check(seat, is_back));
         }
         let number = self.peers[seat].received;
         let cell = &self.from(seat).cells[number as usize % DEPTH];
@@ -171,7 +172,7 @@ impl<M: Memory> Link for LocalLink<M> {
         // SAFETY: the stamp says that the sender is done with the cell; any bytes are a valid head.
         let head = unsafe { (*cell.body.for_reading()).head };
         if head.envelope != *expected {
-            return Err(Trouble::Unexpected(head.envelope));
+            return Err(LinkError::Unexpected(head.envelope));
         }
         prefetch(&self.from(seat).cells[(number as usize + 1) % DEPTH]);
         self.acknowledge(seat, head.released());
@@ -197,7 +198,7 @@ impl<M: Memory> Link for LocalLink<M> {
             Carrier::Tile { index, skew } => {
                 [self.memory.tile(self.queue, seat, index, skew, bytes).ok_or_else(garbled)?; 2]
             }
-            Carrier::Resting(places) => self.borrow(seat, places, bytes)?,
+            Carrier::ZeroCopy(places) => self.borrow(seat, places, bytes)?,
         };
         let peer = &mut self.peers[seat];
         peer.is_loan = is_loan;
@@ -213,7 +214,7 @@ impl<M: Memory> Link for LocalLink<M> {
         }
         let (mut fresh, skew) = (None, message.skew);
         let carrier = match (self.places(message), message.role, self.common_tile) {
-            (Some(places), ..) => Carrier::Resting(places),
+            (Some(places), ..) => Carrier::ZeroCopy(places),
             (None, Role::Plain, _) if bytes <= INLINE => Carrier::Inline,
             (None, Role::Plain, Some(index)) => Carrier::Tile { index, skew },
             (None, role, _) => {
@@ -230,12 +231,12 @@ impl<M: Memory> Link for LocalLink<M> {
         let peer = &mut self.peers[seat];
         peer.carriers[peer.sent as usize % DEPTH] = carrier;
         if message.role == Role::Loan {
-            let reply = fresh.or(message.resting.map(|resting| resting.reply));
+            let reply = fresh.or(message.zero_copy.map(|zero_copy| zero_copy.reply));
             let reply = reply.expect("a loan is in a tile or at rest").cast_const();
             peer.loans.push_back(Loan { number: peer.sent, carrier, reply });
         }
-        if let (Carrier::Resting(_), Some(resting)) = (carrier, message.resting) {
-            let reply = std::ptr::slice_from_raw_parts_mut(resting.reply, bytes);
+        if let (Carrier::ZeroCopy(_), Some(zero_copy)) = (carrier, message.zero_copy) {
+            let reply = std::ptr::slice_from_raw_parts_mut(zero_copy.reply, bytes);
             peer.writable[peer.sent as usize % DEPTH] =
                 (message.role == Role::Loan).then_some(reply);
         }
@@ -293,7 +294,7 @@ impl<M: Memory> Link for LocalLink<M> {
             Carrier::Tile { index, .. } => {
                 (0..=usize::from(is_loan)).for_each(|_| self.pool.hold(index))
             }
-            Carrier::Resting(_) => self.resting += 1,
+            Carrier::ZeroCopy(_) => self.zero_copy += 1,
         }
         Ok(())
     }
@@ -321,8 +322,8 @@ impl<M: Memory> Link for LocalLink<M> {
         }
     }
 
-    fn settle(&mut self) -> Result<Option<Rank>, (Rank, Trouble)> {
-        if self.resting == 0 {
+    fn settle(&mut self) -> Result<Option<Rank>, (Rank, LinkError)> {
+        if self.zero_copy == 0 {
             return Ok(None);
         }
         let holds_nothing = |peer: &Peer<_>| peer.resting_cells().next().is_none();

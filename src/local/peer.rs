@@ -19,7 +19,7 @@ pub struct Peer<Window> {
     pub released: u32,
     /// Of each message in flight, by its cell.
     pub carriers: [Carrier; DEPTH],
-    /// Of each resting message in flight: the caller's memory that the peer may write to.
+    /// Of each zero-copy message in flight: the caller's memory that the peer may write to.
     pub writable: [Option<*mut [u8]>; DEPTH],
     pub loans: VecDeque<Loan>,
     pub received: u32,
@@ -64,6 +64,6 @@ impl<Window: Default> Peer<Window> {
     pub fn resting_cells(&self) -> impl Iterator<Item = usize> {
         let in_flight = 0..self.sent.wrapping_sub(self.released);
         let cells = in_flight.map(|age| self.released.wrapping_add(age) as usize % DEPTH);
-        cells.filter(|&cell| matches!(self.carriers[cell], Carrier::Resting(_)))
+        cells.filter(|&cell| matches!(self.carriers[cell], Carrier::ZeroCopy(_)))
     }
 }

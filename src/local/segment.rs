@@ -39,7 +39,7 @@ struct Shared {
 struct Layout {
     seats: usize,
     tile: usize,
-    rails: usize,
+    channels: usize,
 }
 
 impl Layout {
@@ -57,23 +57,23 @@ impl Layout {
 
     /// Ordered pairs of seats, once for each queue.
     fn pairs(self) -> usize {
-        (1 + self.rails) * self.seats * self.seats
+        (1 + self.channels) * self.seats * self.seats
     }
 
     fn pair(self, queue: Queue, from: usize, to: usize) -> usize {
         let queue = match queue {
             Queue::Messages => 0,
-            Queue::Collectives(rail) => 1 + usize::from(rail),
+            Queue::Collectives(channel) => 1 + usize::from(channel),
         };
-        assert!(queue <= self.rails && from < self.seats && to < self.seats);
+        assert!(queue <= self.channels && from < self.seats && to < self.seats);
         (queue * self.seats + from) * self.seats + to
     }
 }
 
 impl Segment {
     /// For the threads of one process, with messages of up to `tile` bytes.
-    pub fn private(ranks: Vec<Rank>, tile: usize, rails: usize) -> io::Result<Self> {
-        let layout = Layout { seats: ranks.len(), tile, rails };
+    pub fn private(ranks: Vec<Rank>, tile: usize, channels: usize) -> io::Result<Self> {
+        let layout = Layout { seats: ranks.len(), tile, channels };
         let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon()?.into();
         Ok(Self { map, ranks, layout, shared: None })
     }
@@ -84,10 +84,10 @@ impl Segment {
         ranks: Vec<(Rank, u32)>,
         own: Rank,
         tile: usize,
-        rails: usize,
+        channels: usize,
     ) -> io::Result<Self> {
         let (ranks, pids): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-        let layout = Layout { seats: ranks.len(), tile, rails };
+        let layout = Layout { seats: ranks.len(), tile, channels };
         let file = MemoryFile::open(file, Heap::file_bytes(layout.seats))?;
         let map = file.map(0, layout.bytes())?;
         let heap = Heap::new(file, ranks.binary_search(&own).expect("the rank is on its host"));

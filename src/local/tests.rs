@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::*;
-use crate::link::{DEPTH, Envelope, Link, Outgoing, Queue, Resting, Role};
+use crate::link::{DEPTH, Envelope, Link, Outgoing, Queue, Role, ZeroCopy};
 use crate::rank::Rank;
 
 type End = LocalLink<Segment>;
@@ -32,7 +32,7 @@ fn a_message_that_is_read_late_frees_no_cell() {
     let (mut first, mut second) = (end(&segment, 0), end(&segment, 1));
     let signal = |link: &mut End, to| {
         let message =
-            Outgoing { envelope: &envelope(0), role: Role::Plain, resting: None, skew: 0 };
+            Outgoing { envelope: &envelope(0), role: Role::Plain, zero_copy: None, skew: 0 };
         assert!(link.has_room(Rank(to), Role::Plain).unwrap());
         link.reserve(Rank(to), &message).unwrap();
         // SAFETY: the payload is empty.
@@ -73,15 +73,15 @@ impl Loans {
         let envelope = &envelope(BYTES);
         let replies = [0, 1].map(|rank| {
             let (link, part) = (&mut lenders[rank], buffer.start().wrapping_add(rank * BYTES));
-            let resting = Some(Resting { payload: part, reply: part });
-            let loan = Outgoing { envelope, role: Role::Loan, resting, skew: 0 };
+            let zero_copy = Some(ZeroCopy { payload: part, reply: part });
+            let loan = Outgoing { envelope, role: Role::Loan, zero_copy, skew: 0 };
             assert_eq!(link.reserve(Rank(2), &loan).unwrap(), None);
             // SAFETY: the part lies in the buffer, and is left alone until it has been reclaimed.
             unsafe { link.commit(Rank(2), &loan, part) }.unwrap();
 
             assert!(has_arrived(&mut borrower, rank as u32, BYTES));
             assert!(borrower.peek(Rank::new(rank), Role::Plain).unwrap().is_revocable);
-            let reply = Outgoing { envelope, role: Role::Reply, resting: None, skew: 0 };
+            let reply = Outgoing { envelope, role: Role::Reply, zero_copy: None, skew: 0 };
             borrower.reserve(Rank::new(rank), &reply).unwrap().unwrap()
         });
         Self { segment, buffer, lenders, borrower, replies }

@@ -1,41 +1,17 @@
 //! The peer interface: collectives by peer id, over a table of communicators for each backend.
 
+mod peer_id;
 mod table;
-
-use std::fmt;
 
 use burn::backend::Backend;
 use burn::backend::tensor::FloatTensor;
 
+pub use self::peer_id::PeerId;
+use crate::communicator::whole;
 use crate::config::CollectiveConfig;
 use crate::element::ReduceOperation;
 use crate::error::Result;
 use crate::tensor::{broadcast_primitive, lend_primitive};
-
-/// Names a peer within its process. Ids need not be dense.
-///
-/// Peers become ranks in the order of their nodes, and within a node in the order of their ids.
-/// Errors name ranks. Nodes may use the same ids, but the root of a [`reduce`] must be unique.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId(pub u64);
-
-macro_rules! peer_id_from {
-    ($($type:ty),*) => {$(
-        impl From<$type> for PeerId {
-            fn from(id: $type) -> Self {
-                Self(id as u64)
-            }
-        }
-    )*};
-}
-
-peer_id_from!(usize, u32, i32);
-
-impl fmt::Display for PeerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {}", self.0)
-    }
-}
 
 /// Joins a group as peer `id`, and waits until every peer of every node has. Each peer of a
 /// process calls this from its own thread, with the same `config`.
@@ -69,7 +45,7 @@ pub fn all_reduce<B: Backend>(
     op: ReduceOperation,
 ) -> Result<FloatTensor<B>> {
     let comm = &table::of::<B>().peer(id)?.comm;
-    lend_primitive::<B>(tensor, comm, |view| comm.all_reduce_view(view, op))
+    lend_primitive::<B>(tensor, comm, |view| whole::all_reduce(comm, view, op))
 }
 
 /// Like [`all_reduce`], but only `root` gets the result.
@@ -80,15 +56,21 @@ pub fn reduce<B: Backend>(
     root: PeerId,
 ) -> Result<Option<FloatTensor<B>>> {
     let comm = &table::of::<B>().peer(id)?.comm;
-    let mut ranks = (0..comm.size()).filter(|&rank| comm.ids()[rank] == root.0);
+    let mut ranks = (0..comm.size()).filter(|&rank| comm.endpoint.group().ids[rank] == root.0);
     let rank = match (ranks.next(), ranks.next()) {
         (Some(rank), None) => rank,
         (None, _) => {
-            return Err(comm.invalid(format!("its root is {root}, which is not in the group")));
+            return Err(comm
+                .endpoint
+                .invalid(format!("its root is {root}, which is not in the group")));
         }
-        _ => return Err(comm.invalid(format!("its root is {root}, an id that several nodes use"))),
+        _ => {
+            return Err(comm
+                .endpoint
+                .invalid(format!("its root is {root}, an id that several nodes use")));
+        }
     };
-    let result = lend_primitive::<B>(tensor, comm, |view| comm.reduce_view(view, op, rank))?;
+    let result = lend_primitive::<B>(tensor, comm, |view| whole::reduce(comm, view, op, rank))?;
     Ok((comm.rank() == rank).then_some(result))
 }
 

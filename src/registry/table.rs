@@ -5,18 +5,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, RwLock};
 
-use super::PeerId;
-use crate::communicator::{Communicator, Seats};
+use super::peer_id::PeerId;
+use crate::communicator::{Communicator, communicator_of};
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
-use crate::global::Role;
+use crate::group::{Endpoint, Gathering, JoinKind, form_first};
 
-/// How long a mistake is held against a registration that is, or is about to be, under way.
-const MEMORY: Duration = Duration::from_secs(2);
+/// How long a mistake counts against a registration that is, or is about to be, under way.
+const MISTAKE_PERIOD: Duration = Duration::from_secs(2);
 
+/// The backend's own device type, which differs from table to table.
 type Device = Box<dyn Any + Send + Sync>;
+type Devices = BTreeMap<PeerId, Device>;
+type Peers = Gathering<PeerId, Device, ()>;
 
 pub struct Peer {
     pub comm: Communicator,
@@ -26,39 +29,21 @@ pub struct Peer {
 #[derive(Default)]
 pub struct Table {
     peers: RwLock<HashMap<PeerId, Arc<Peer>>>,
-    lobby: Mutex<Lobby>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct Lobby {
-    gathering: Option<Gathering>,
+    /// Locked before `peers` and before its own gathering.
+    registration: Mutex<Option<Registration>>,
     /// The last peer that made a call without registering. It may be the one that is awaited.
-    stray: Option<(PeerId, Instant)>,
+    unregistered: Mutex<Option<(PeerId, Instant)>>,
 }
 
-struct Gathering {
+/// A group whose peers are calling `register`.
+struct Registration {
     config: CollectiveConfig,
     since: Instant,
-    /// Counts those that were refused too.
-    arrivals: usize,
-    devices: BTreeMap<PeerId, Device>,
-    outcome: Arc<OnceLock<Result<()>>>,
-    failed: Option<Instant>,
-}
-
-impl Gathering {
-    fn fail(&mut self, error: CollectiveError) {
-        let _ = self.outcome.set(Err(error));
-        self.failed.get_or_insert_with(Instant::now);
-    }
-
-    /// A failed one stays for those who are still to come, so that they do not wait in vain.
-    fn is_over(&self) -> bool {
-        let is_past =
-            |failed: Instant| self.arrivals >= self.config.devices() || failed.elapsed() > MEMORY;
-        self.failed.is_some_and(is_past)
-    }
+    /// Those that were refused too.
+    arrivals: Vec<PeerId>,
+    /// When two peers first disagreed.
+    conflict: Option<Instant>,
+    gathering: Arc<Peers>,
 }
 
 pub fn of<B: Any>() -> &'static Table {
@@ -81,7 +66,7 @@ impl Table {
     pub fn peer(&self, id: PeerId) -> Result<Arc<Peer>> {
         let peer = self.peers.read().get(&id).cloned();
         peer.ok_or_else(|| {
-            self.lobby.lock().stray = Some((id, Instant::now()));
+            *self.unregistered.lock() = Some((id, Instant::now()));
             CollectiveError::NotRegistered(id.0)
         })
     }
@@ -92,117 +77,117 @@ impl Table {
     }
 
     pub fn reset(&self) {
-        let mut lobby = self.lobby.lock();
-        if let Some(mut gathering) = std::mem::take(&mut *lobby).gathering {
-            gathering
-                .fail(CollectiveError::Conflict("`reset_collective` was called meanwhile".into()));
+        let mut registration = self.registration.lock();
+        if let Some(Registration { gathering, .. }) = registration.take() {
+            let reason = "`reset_collective` was called meanwhile";
+            gathering.fail(CollectiveError::Conflict(reason.into()));
         }
+        *self.unregistered.lock() = None;
         let peers = std::mem::take(&mut *self.peers.write());
-        drop((lobby, peers));
-        self.changed.notify_all();
+        // Leaving a group may wait for the orchestrator, so the lock goes first.
+        drop((registration, peers));
     }
 
     pub fn register(&self, id: PeerId, device: Device, config: CollectiveConfig) -> Result<()> {
         let timeout = config.settings()?.join_timeout;
-        let mut lobby = self.lobby.lock();
+        let (gathering, since) = self.enrol(id, &config)?;
+        let is_complete = |arrived: &Devices| {
+            if arrived.len() == config.devices() {
+                Ok(true)
+            } else if let Some(id) = self.peer_that_skipped_register(arrived, since) {
+                Err(CollectiveError::NotRegistered(id.0))
+            } else if since.elapsed() > timeout {
+                let present: Vec<_> = arrived.keys().map(|id| id.0).collect();
+                let awaited =
+                    format!("{} peers: only {present:?} called `register`", config.devices());
+                Err(CollectiveError::join_timeout(timeout, awaited))
+            } else {
+                Ok(false)
+            }
+        };
+        gathering
+            .join(id, device, is_complete, |devices| self.form(&config, &gathering, devices))?;
+        self.peer(id).map(|peer| peer.comm.endpoint.note_use())
+    }
+
+    /// Adds `id` to the registration that is under way, or to a new one.
+    fn enrol(&self, id: PeerId, config: &CollectiveConfig) -> Result<(Arc<Peers>, Instant)> {
+        let mut current = self.registration.lock();
         if self.peers.read().contains_key(&id) {
             return Err(CollectiveError::AlreadyRegistered(id.0));
         }
-        let outcome = lobby.admit(id, device, config)?;
-        let is_last = |gathering: &Gathering| gathering.arrivals == gathering.config.devices();
-        if outcome.get().is_none() && lobby.gathering.as_ref().is_some_and(is_last) {
-            self.form(&mut lobby);
-        }
-        self.changed.notify_all();
-        while outcome.get().is_none() {
-            self.changed.wait_for(&mut lobby, Duration::from_millis(100));
-            lobby.check_patience(timeout);
-        }
-        drop(lobby);
-        outcome.wait().clone()?;
-        self.peer(id).map(|peer| peer.comm.adopt())
+        current.take_if(|registration| registration.has_failed_for_good());
+        let registration = current.get_or_insert_with(|| Registration {
+            config: config.clone(),
+            since: Instant::now(),
+            arrivals: Vec::new(),
+            conflict: None,
+            gathering: Arc::default(),
+        });
+        registration.add(id, config)?;
+        Ok((registration.gathering.clone(), registration.since))
     }
 
-    /// Run by the last peer to arrive, for all of them.
-    fn form(&self, lobby: &mut MutexGuard<Lobby>) {
-        let gathering = lobby.gathering.as_ref().expect("the caller has just joined it");
-        let (config, outcome) = (gathering.config.clone(), gathering.outcome.clone());
-        let seats = Seats::Counted(gathering.devices.keys().map(|id| id.0).collect());
-        let formed = MutexGuard::unlocked(lobby, || {
-            let interruption = || outcome.get()?.clone().err();
-            Communicator::found(&config, Role::Founder, seats, &interruption)
-        });
-        // Unless it was reset meanwhile.
-        if let Some(gathering) = lobby.gathering.take_if(|it| Arc::ptr_eq(&it.outcome, &outcome)) {
-            let _ = outcome.set(formed.map(|comms| {
-                let peer = |((id, device), comm)| (id, Arc::new(Peer { comm, device }));
-                self.peers.write().extend(gathering.devices.into_iter().zip(comms).map(peer));
-            }));
+    /// A peer that made a call without registering, and has had the time to notice and has not.
+    fn peer_that_skipped_register(&self, arrived: &Devices, since: Instant) -> Option<PeerId> {
+        let (id, called) = (*self.unregistered.lock())?;
+        let is_relevant = !arrived.contains_key(&id) && called + MISTAKE_PERIOD > since;
+        (is_relevant && called.elapsed() > MISTAKE_PERIOD).then_some(id)
+    }
+
+    /// Run by one peer for all.
+    fn form(
+        &self,
+        config: &CollectiveConfig,
+        gathering: &Peers,
+        devices: Devices,
+    ) -> Result<Vec<()>> {
+        let ids = devices.keys().map(|id| id.0).collect();
+        let ranks = form_first(config, JoinKind::Founder, ids, &|| gathering.failure())?;
+        let mut peers = Vec::new();
+        for ((id, device), rank) in devices.into_iter().zip(ranks) {
+            peers
+                .push((id, Arc::new(Peer { comm: communicator_of(Endpoint::new(rank)?), device })));
         }
+        let outputs = vec![(); peers.len()];
+        let mut registration = self.registration.lock();
+        // Unless it was reset meanwhile.
+        if gathering.failure().is_none() {
+            *registration = None;
+            self.peers.write().extend(peers);
+        }
+        Ok(outputs)
     }
 }
 
-impl Lobby {
-    fn admit(
-        &mut self,
-        id: PeerId,
-        device: Device,
-        config: CollectiveConfig,
-    ) -> Result<Arc<OnceLock<Result<()>>>> {
-        self.gathering.take_if(|gathering| gathering.is_over());
-        let gathering = self.gathering.get_or_insert_with(|| Gathering {
-            config: config.clone(),
-            since: Instant::now(),
-            arrivals: 0,
-            devices: BTreeMap::new(),
-            outcome: Arc::default(),
-            failed: None,
-        });
-        let devices = gathering.config.devices();
-        if gathering.arrivals == devices {
-            return Err(CollectiveError::Conflict(format!(
-                "{id} is one more than the {devices} devices that this node has"
-            )));
+impl Registration {
+    /// A peer that does not fit in fails the gathering for all, unless there is no room for it.
+    fn add(&mut self, id: PeerId, config: &CollectiveConfig) -> Result<()> {
+        let devices = self.config.devices();
+        if self.arrivals.len() == devices {
+            let reason = format!("{id} is one more than the {devices} devices that this node has");
+            return Err(CollectiveError::Conflict(reason));
         }
-        gathering.arrivals += 1;
-        if let Some(first) = gathering.devices.keys().next().filter(|_| config != gathering.config)
-        {
-            let (setting, theirs, ours) = gathering.config.difference(&config);
-            gathering.fail(CollectiveError::Conflict(format!(
-                "{setting} is {theirs} for {first}, but {ours} for {id}"
-            )));
+        let mistake = if *config != self.config {
+            let (first, (setting, theirs, ours)) =
+                (self.arrivals[0], self.config.difference(config));
+            let reason = format!("{setting} is {theirs} for {first}, but {ours} for {id}");
+            Some(CollectiveError::Conflict(reason))
+        } else {
+            self.arrivals.contains(&id).then_some(CollectiveError::AlreadyRegistered(id.0))
+        };
+        if let Some(mistake) = mistake {
+            self.gathering.fail(mistake);
+            self.conflict.get_or_insert_with(Instant::now);
         }
-        if gathering.devices.insert(id, device).is_some() {
-            gathering.fail(CollectiveError::AlreadyRegistered(id.0));
-        }
-        Ok(gathering.outcome.clone())
+        self.arrivals.push(id);
+        Ok(())
     }
 
-    /// Ends a wait for threads of this process that are not coming.
-    fn check_patience(&mut self, timeout: Duration) {
-        let Some(gathering) =
-            self.gathering.as_mut().filter(|it| it.arrivals < it.config.devices())
-        else {
-            return;
-        };
-        let is_awaited = |&(id, at): &(PeerId, Instant)| {
-            !gathering.devices.contains_key(&id)
-                && at + MEMORY > gathering.since
-                && at.elapsed() > MEMORY
-        };
-        if let Some((id, _)) = self.stray.filter(is_awaited) {
-            gathering.fail(CollectiveError::NotRegistered(id.0));
-        } else if gathering.since.elapsed() > timeout {
-            let (seconds, devices) = (timeout.as_secs_f64(), gathering.config.devices());
-            let present: Vec<_> = gathering.devices.keys().map(|id| id.0).collect();
-            let reason = format!(
-                "timed out after {seconds} s: of {devices} peers, only {present:?} called `register`"
-            );
-            gathering.fail(CollectiveError::Conflict(reason));
-        } else {
-            return;
-        }
-        // Whoever is missing has had its time, and a new attempt starts afresh.
-        self.gathering = None;
+    /// After a conflict it stays a while for peers still to come, so that they do not wait in vain.
+    fn has_failed_for_good(&self) -> bool {
+        let expects_latecomers = self.arrivals.len() < self.config.devices()
+            && self.conflict.is_some_and(|at| at.elapsed() < MISTAKE_PERIOD);
+        self.gathering.failure().is_some() && !expects_latecomers
     }
 }

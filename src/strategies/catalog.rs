@@ -3,10 +3,11 @@
 use super::choice::{Preferences, Strategy};
 use super::loaded::ExecutionPlan;
 use super::plan::Plan;
-use super::recipe::{Algorithm, Pattern, Recipe};
+use super::recipe::{Algorithm, Recipe};
 use super::selector::{self, Request};
 use super::topology::Topology;
 use super::tuning::TuningTable;
+use crate::collective::Collective;
 use crate::rank::Rank;
 
 /// How one call runs.
@@ -40,17 +41,11 @@ impl Catalog {
         self.plans.first().filter(|_| self.is_bound)
     }
 
-    /// Whether the user has left every choice open.
-    #[cfg(feature = "cuda")]
-    pub fn is_unconstrained(&self) -> bool {
-        self.preferences == Preferences::default()
-    }
-
     /// Why the plan that this is bound to cannot take a call of its collective.
     #[inline]
     pub fn objection(&self, request: Request) -> Option<String> {
         let plan = self.bound().filter(|plan| {
-            plan.pattern().name() == request.pattern.name() && !plan.covers(request)
+            plan.collective().index() == request.collective.index() && !plan.covers(request)
         })?;
         Some(format!("its call of {} bytes is not one for the plan {plan}", request.bytes))
     }
@@ -65,7 +60,7 @@ impl Catalog {
             extras.iter().find(|it| self.is_bound && it.0 == Algorithm::Loaded(0))
         {
             return plain(*loaded);
-        } else if !self.preferences.is_open(request.pattern) {
+        } else if !self.preferences.is_open(request.collective) {
             return plain(built_in.0);
         }
         let tuned = self.tuning.rule(request, topology).and_then(|rule| {
@@ -116,14 +111,14 @@ impl Catalog {
 
     pub fn plan(
         &self,
-        pattern: Pattern,
+        collective: Collective,
         algorithm: Algorithm,
         topology: &Topology,
         rank: Rank,
     ) -> Plan {
         match self.loaded(algorithm) {
             Some(plan) => plan.steps_of(rank).clone(),
-            None => Recipe { pattern, algorithm }.plan(topology, rank),
+            None => Recipe { collective, algorithm }.plan(topology, rank),
         }
     }
 
@@ -135,6 +130,7 @@ impl Catalog {
             Algorithm::Hierarchical { local, global } => {
                 format!("{local} within hosts, {global} between")
             }
+            Algorithm::Send(_) | Algorithm::Receive(_) => name(Strategy::OneShot),
             Algorithm::Aggregated { .. } => "servers".into(),
             Algorithm::Loaded(index) => format!("plan {}", self.plans[index].name()),
         }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::recipe::Pattern;
+use crate::collective::Collective;
 
 /// How an all-reduce moves its data. The choice changes speed, and the order in which floats are
 /// summed.
@@ -151,13 +151,13 @@ parse_by_name!(BroadcastStrategy {
 parse_by_name!(BlockStrategy { "auto" => Self::Auto, "direct" => Self::Direct, "ring" => Self::Ring });
 
 impl Strategy {
-    /// The strategy of this name, if `pattern` has it.
-    pub(super) fn of(pattern: Pattern, name: &str) -> Result<Self, String> {
-        match pattern {
-            Pattern::AllReduce => name.parse(),
-            Pattern::Reduce(_) => name.parse::<ReduceStrategy>().map(Self::from),
-            Pattern::Broadcast(_) => name.parse::<BroadcastStrategy>().map(Self::from),
-            Pattern::AllGather | Pattern::ReduceScatter => {
+    /// The strategy of this name, if `collective` has it.
+    pub(super) fn of(collective: Collective, name: &str) -> Result<Self, String> {
+        match collective {
+            Collective::AllReduce => name.parse(),
+            Collective::Reduce(_) => name.parse::<ReduceStrategy>().map(Self::from),
+            Collective::Broadcast(_) => name.parse::<BroadcastStrategy>().map(Self::from),
+            Collective::AllGather | Collective::ReduceScatter => {
                 name.parse::<BlockStrategy>().map(Self::from)
             }
             _ if matches!(name, "auto" | "direct") => Ok(Self::OneShot),
@@ -198,19 +198,19 @@ pub(crate) struct Preferences {
 }
 
 impl Preferences {
-    pub(super) fn of(&self, pattern: Pattern) -> Levels {
-        match pattern {
-            Pattern::AllReduce => self.all_reduce,
-            Pattern::Reduce(_) => self.reduce,
-            Pattern::Broadcast(_) => self.broadcast,
-            Pattern::AllGather | Pattern::ReduceScatter => self.blocks,
+    pub(super) fn of(&self, collective: Collective) -> Levels {
+        match collective {
+            Collective::AllReduce => self.all_reduce,
+            Collective::Reduce(_) => self.reduce,
+            Collective::Broadcast(_) => self.broadcast,
+            Collective::AllGather | Collective::ReduceScatter => self.blocks,
             _ => Levels::default(),
         }
     }
 
-    /// Whether the user has left the choice for `pattern` to us.
-    pub(super) fn is_open(&self, pattern: Pattern) -> bool {
-        self.of(pattern) == Levels::default()
+    /// Whether the user has left the choice for `collective` to us.
+    pub(super) fn is_open(&self, collective: Collective) -> bool {
+        self.of(collective) == Levels::default()
     }
 
     /// Each choice, under the name that an error calls it by.

@@ -3,10 +3,9 @@
 use super::choice::Strategy;
 use super::plan::Operand::{Input, Output};
 use super::plan::{Builder, Plan, Span, Team, Terms};
-use super::recipe::{all_reduce_shape, flat_all_reduce};
 use super::topology::Topology;
 use super::tree::Node;
-use super::{direct, ring};
+use super::{direct, flat, ring};
 use crate::rank::Rank;
 
 /// The data is cut into lanes. Each host reduces lane `i` onto its `i`-th rank, those ranks
@@ -17,7 +16,7 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
     let tree = matches!(local, Strategy::Centralized | Strategy::Tree(_))
         .then(|| Node::new(team, 0, local));
     let lanes = if tree.is_some() { 1 } else { hosts.iter().map(Vec::len).min().unwrap_or(1) };
-    let (width, widest) = all_reduce_shape(global, hosts.len());
+    let (width, widest) = flat::shape(global, hosts.len());
     // One chunk of every lane: the local phases go column by column, which keeps steps narrow.
     let column = |at| (0..lanes).map(|lane| Span::chunk(lane * width + at)).collect::<Vec<_>>();
 
@@ -34,7 +33,13 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
         let owners: Vec<_> = hosts.iter().map(|host| host[team.me]).collect();
         let owners = Team::of(&owners, rank).expect("a rank owns its lane");
         let lane = Span { start: team.me * width, count: width };
-        flat_all_reduce(&mut plan, owners, global, lane, Terms { source: Output, completes: true });
+        flat::all_reduce(
+            &mut plan,
+            owners,
+            global,
+            lane,
+            Terms { source: Output, completes: true },
+        );
     }
     for shares in (0..width).map(column) {
         match (&tree, local) {

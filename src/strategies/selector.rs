@@ -4,13 +4,14 @@ use super::choice::Preferences;
 use super::choice::Strategy::{self, *};
 use super::halving_doubling::core_size;
 use super::plan::Plan;
-use super::recipe::{Algorithm, Pattern};
+use super::recipe::Algorithm;
 use super::topology::Topology;
+use crate::collective::Collective;
 
 /// What the choice depends on. Equal on all ranks that make the same call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Request {
-    pub pattern: Pattern,
+    pub collective: Collective,
     /// The size of the whole data, with all blocks together.
     pub bytes: usize,
     /// Whether all terms must meet in one step.
@@ -31,11 +32,11 @@ impl Request {
 
 /// The strategies of one level that `Auto` considers.
 pub fn flat(request: Request) -> impl Iterator<Item = Strategy> {
-    let all: &[Strategy] = match request.pattern {
-        Pattern::AllReduce => &[OneShot, TwoShot, Centralized, Tree(4), HalvingDoubling, Ring],
-        Pattern::Reduce(_) => &[Centralized, TwoShot, Tree(4), Tree(1)],
-        Pattern::Broadcast(_) => &[Centralized, Tree(4), Tree(1)],
-        Pattern::AllGather | Pattern::ReduceScatter => &[OneShot, Ring],
+    let all: &[Strategy] = match request.collective {
+        Collective::AllReduce => &[OneShot, TwoShot, Centralized, Tree(4), HalvingDoubling, Ring],
+        Collective::Reduce(_) => &[Centralized, TwoShot, Tree(4), Tree(1)],
+        Collective::Broadcast(_) => &[Centralized, Tree(4), Tree(1)],
+        Collective::AllGather | Collective::ReduceScatter => &[OneShot, Ring],
         _ => &[OneShot],
     };
     all.iter().copied().filter(move |&strategy| request.allows(strategy))
@@ -47,19 +48,22 @@ pub fn built_in(
     topology: &Topology,
     preferences: &Preferences,
 ) -> (Algorithm, f64) {
-    let (pattern, levels, hosts) =
-        (request.pattern, preferences.of(request.pattern), topology.hosts().len());
+    let (collective, levels, hosts) =
+        (request.collective, preferences.of(request.collective), topology.hosts().len());
     let has_levels = (2..topology.size()).contains(&hosts)
         && !request.single_step
         && matches!(levels.whole, Auto | Hierarchical)
-        && matches!(pattern, Pattern::AllReduce | Pattern::Reduce(_) | Pattern::Broadcast(_));
+        && matches!(
+            collective,
+            Collective::AllReduce | Collective::Reduce(_) | Collective::Broadcast(_)
+        );
 
     // As a level, a reduce is a tree.
     let allowed = |&it: &Strategy| {
-        request.allows(it) && (it != TwoShot || !has_levels || pattern == Pattern::AllReduce)
+        request.allows(it) && (it != TwoShot || !has_levels || collective == Collective::AllReduce)
     };
     let choose = |wishes: &[Strategy], medium: Medium, ranks: usize| {
-        let timed = |it| (it, medium.time(medium.load(pattern, it, ranks), request, topology));
+        let timed = |it| (it, medium.time(medium.load(collective, it, ranks), request, topology));
         let fastest =
             || flat(request).filter(allowed).map(timed).min_by(|a, b| a.1.total_cmp(&b.1));
         wishes
@@ -89,7 +93,7 @@ pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorit
     /// A layer's chunks are at least this long, so that the few in flight cover a round trip.
     const CHUNK: usize = 128 << 10;
     let (hosts, servers) = (topology.hosts().len(), topology.servers());
-    if request.pattern != Pattern::AllReduce || servers == 0 || hosts == 1 {
+    if request.collective != Collective::AllReduce || servers == 0 || hosts == 1 {
         return None;
     }
     let layers = 1 << (request.bytes / servers / CHUNK).clamp(1, 32).ilog2();
@@ -101,7 +105,7 @@ pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorit
         topology.hosts().iter().map(Vec::len).max().filter(|_| !request.single_step).unwrap_or(1);
     let memory = Medium::memory(topology);
     let local = if fullest > 1 {
-        memory.time(memory.load(request.pattern, Centralized, fullest), request, topology)
+        memory.time(memory.load(request.collective, Centralized, fullest), request, topology)
     } else {
         0.0
     };
@@ -204,16 +208,16 @@ impl Medium {
         load.hops * hop + messages * message + volume * request.bytes as f64 * self.byte
     }
 
-    fn load(self, pattern: Pattern, strategy: Strategy, ranks: usize) -> Load {
+    fn load(self, collective: Collective, strategy: Strategy, ranks: usize) -> Load {
         let (others, spread) = (ranks as f64 - 1.0, 1.0 - 1.0 / ranks as f64);
         let incast = if ranks > 2 { self.incast } else { 1.0 };
         let even = Load::even;
-        let phases = if pattern == Pattern::AllReduce { 2.0 } else { 1.0 };
-        match (strategy, pattern) {
+        let phases = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
+        match (strategy, collective) {
             // A tenth more, as every rank reduces everything.
-            (OneShot, Pattern::AllReduce) => even(1.0, others, 1.1 * others * incast),
+            (OneShot, Collective::AllReduce) => even(1.0, others, 1.1 * others * incast),
             (OneShot, _) => even(1.0, others, spread * incast),
-            (TwoShot, Pattern::AllReduce) => {
+            (TwoShot, Collective::AllReduce) => {
                 even(2.0, 2.0 * others, 2.0 * spread * incast * self.loan)
             }
             (TwoShot, _) => even(2.0, 2.0 * others, 2.0 * spread * incast),
@@ -229,14 +233,17 @@ impl Medium {
                 let arity = if let Tree(arity) = tree { others.min(arity.into()) } else { others };
                 let depth = depth(ranks, arity as usize);
                 // Rounds of a one-way tree overlap, so only one level's volume counts.
-                let volume = match pattern {
-                    Pattern::AllReduce => 2.0 * depth * arity,
-                    Pattern::Broadcast(_) if self.fans_out => 1.0,
+                let volume = match collective {
+                    Collective::AllReduce => 2.0 * depth * arity,
+                    Collective::Broadcast(_) if self.fans_out => 1.0,
                     _ => arity,
                 };
                 // A tree of one level needs no signals to reduce.
-                let trips =
-                    if depth == 1.0 && matches!(pattern, Pattern::Reduce(_)) { 1.0 } else { 2.0 };
+                let trips = if depth == 1.0 && matches!(collective, Collective::Reduce(_)) {
+                    1.0
+                } else {
+                    2.0
+                };
                 Load {
                     hops: trips * depth,
                     path: (trips * depth * arity, volume),

@@ -2,6 +2,7 @@
 
 use super::recipe::Recipe;
 use super::verifier::{Claim, Proof};
+use crate::collective::Collective;
 use crate::rank::Rank;
 use crate::strategies::choice::Levels;
 use crate::strategies::choice::Strategy::{self, *};
@@ -14,7 +15,7 @@ const TREES: [Strategy; 4] = [Centralized, Tree(1), Tree(2), Tree(5)];
 
 fn topology(size: usize, host: impl Fn(usize) -> usize) -> Topology {
     let place =
-        |rank| Seat { machine: host(rank), host: host(rank), process: rank, crowded: false };
+        |rank| Location { machine: host(rank), host: host(rank), process: rank, crowded: false };
     Topology::new((0..size).map(place).collect())
 }
 
@@ -27,20 +28,20 @@ fn plans(recipe: Recipe, topology: &Topology) -> Vec<Plan> {
     Rank::all(topology.size()).map(|rank| recipe.plan(topology, rank)).collect()
 }
 
-fn verify(pattern: Pattern, plans: &[Plan], size: usize) -> Result<Proof, String> {
-    verifier::verify(Claim { pattern, plans, size, in_place: true, is_loaded: false })
+fn verify(collective: Collective, plans: &[Plan], size: usize) -> Result<Proof, String> {
+    verifier::verify(Claim { collective, plans, size, in_place: true, is_loaded: false })
 }
 
 fn select(
-    pattern: Pattern,
+    collective: Collective,
     bytes: usize,
     single_step: bool,
     topology: &Topology,
     wishes: Preferences,
 ) -> Recipe {
-    let request = Request { pattern, bytes, single_step, is_even: true };
+    let request = Request { collective, bytes, single_step, is_even: true };
     let catalog = Catalog::new(wishes, Vec::new(), TuningTable::default());
-    Recipe { pattern, algorithm: catalog.select(request, topology).algorithm }
+    Recipe { collective, algorithm: catalog.select(request, topology).algorithm }
 }
 
 fn prove(recipe: Recipe, topology: &Topology, single_step: bool) {
@@ -52,23 +53,23 @@ fn prove(recipe: Recipe, topology: &Topology, single_step: bool) {
             (0..servers).map(|it| aggregated::server(topology, share(it), chunks, single_step)),
         );
     }
-    match verify(recipe.pattern, &plans, topology.size()) {
+    match verify(recipe.collective, &plans, topology.size()) {
         Ok(proof) => assert!(proof.is_single_step || !single_step, "{recipe:?} rounds twice"),
         Err(fault) => panic!("{recipe:?} on {:?}: {fault}", topology.hosts()),
     }
 }
 
-fn patterns(size: usize) -> [(Pattern, Vec<Strategy>); 8] {
-    let root = Rank::new(size * 2 / 3);
+fn collectives(size: usize) -> [(Collective, Vec<Strategy>); 8] {
+    let root = (size * 2 / 3) as u16;
     [
-        (Pattern::AllReduce, ALL_REDUCE.into()),
-        (Pattern::Reduce(root), [&TREES[..], &[TwoShot]].concat()),
-        (Pattern::Broadcast(root), TREES.into()),
-        (Pattern::AllGather, vec![OneShot, Ring]),
-        (Pattern::ReduceScatter, vec![OneShot, Ring]),
-        (Pattern::AllToAll, vec![OneShot]),
-        (Pattern::Gather(root), vec![OneShot]),
-        (Pattern::Scatter(root), vec![OneShot]),
+        (Collective::AllReduce, ALL_REDUCE.into()),
+        (Collective::Reduce(root), [&TREES[..], &[TwoShot]].concat()),
+        (Collective::Broadcast(root), TREES.into()),
+        (Collective::AllGather, vec![OneShot, Ring]),
+        (Collective::ReduceScatter, vec![OneShot, Ring]),
+        (Collective::AllToAll, vec![OneShot]),
+        (Collective::Gather(root), vec![OneShot]),
+        (Collective::Scatter(root), vec![OneShot]),
     ]
 }
 
@@ -76,9 +77,9 @@ fn patterns(size: usize) -> [(Pattern, Vec<Strategy>); 8] {
 fn every_flat_generator_is_right_for_1_to_64_ranks() {
     for size in 1..=64 {
         let topology = &topologies(size)[2];
-        for (pattern, strategies) in patterns(size) {
+        for (collective, strategies) in collectives(size) {
             for strategy in strategies {
-                prove(Recipe { pattern, algorithm: Algorithm::Flat(strategy) }, topology, false);
+                prove(Recipe { collective, algorithm: Algorithm::Flat(strategy) }, topology, false);
             }
         }
     }
@@ -87,11 +88,11 @@ fn every_flat_generator_is_right_for_1_to_64_ranks() {
 #[test]
 fn every_hierarchy_is_right_for_1_to_64_ranks() {
     for (size, topology) in (1..=64).flat_map(|size| topologies(size).map(|t| (size, t))) {
-        for (pattern, globals) in patterns(size).into_iter().take(3) {
+        for (collective, globals) in collectives(size).into_iter().take(3) {
             for local in [Centralized, Tree(2), Ring, TwoShot] {
                 for &global in &globals {
                     let algorithm = Algorithm::Hierarchical { local, global };
-                    prove(Recipe { pattern, algorithm }, &topology, false);
+                    prove(Recipe { collective, algorithm }, &topology, false);
                 }
             }
         }
@@ -101,7 +102,7 @@ fn every_hierarchy_is_right_for_1_to_64_ranks() {
 #[test]
 fn whatever_is_asked_for_half_types_are_rounded_once() {
     for topology in [3, 4, 9, 20].into_iter().flat_map(topologies) {
-        for (pattern, strategies) in patterns(topology.size()) {
+        for (collective, strategies) in collectives(topology.size()) {
             for whole in strategies.into_iter().chain([Auto, Hierarchical]) {
                 let levels = Levels { whole, ..Levels::default() };
                 let wishes = Preferences {
@@ -111,7 +112,7 @@ fn whatever_is_asked_for_half_types_are_rounded_once() {
                     blocks: levels,
                 };
                 for bytes in [0, 1 << 16, 1 << 30] {
-                    prove(select(pattern, bytes, true, &topology, wishes), &topology, true);
+                    prove(select(collective, bytes, true, &topology, wishes), &topology, true);
                 }
             }
         }
@@ -121,7 +122,7 @@ fn whatever_is_asked_for_half_types_are_rounded_once() {
 #[test]
 fn auto_follows_size_and_topology() {
     let choice = |bytes, topology| {
-        select(Pattern::AllReduce, bytes, false, &topology, Preferences::default()).algorithm
+        select(Collective::AllReduce, bytes, false, &topology, Preferences::default()).algorithm
     };
     let with_servers = |servers| choice(1 << 24, topology(4, |rank| rank).with_network(1, servers));
     assert!(matches!(with_servers(4), Algorithm::Aggregated { .. }));
@@ -148,10 +149,11 @@ fn each_kind_of_damage_is_found() {
         (TwoShot, |steps| steps[0].sources = vec![Operand::Output], "unwritten"),
     ];
     for (strategy, damage, expected) in cases {
-        let recipe = Recipe { pattern: Pattern::AllReduce, algorithm: Algorithm::Flat(strategy) };
+        let recipe =
+            Recipe { collective: Collective::AllReduce, algorithm: Algorithm::Flat(strategy) };
         let mut plans = plans(recipe, &topology(4, |_| 0));
         damage(&mut plans[1].steps);
-        let fault = verify(recipe.pattern, &plans, 4).err().unwrap();
+        let fault = verify(recipe.collective, &plans, 4).err().unwrap();
         assert!(fault.contains(expected), "{strategy:?}: expected `{expected}`, got `{fault}`");
     }
 }
@@ -161,7 +163,7 @@ fn the_way_through_servers_is_right_for_1_to_64_ranks() {
     for topology in (1..=64).flat_map(topologies) {
         for (servers, layers, single_step) in [(1, 1, false), (3, 4, false), (2, 3, true)] {
             let recipe = Recipe {
-                pattern: Pattern::AllReduce,
+                collective: Collective::AllReduce,
                 algorithm: Algorithm::Aggregated { layers, single_step },
             };
             prove(recipe, &topology.clone().with_network(1, servers), single_step);
@@ -175,15 +177,19 @@ fn what_auto_chooses_for_up_to_1024_ranks_is_right() {
     for (size, per_host) in [(16, 8), (128, 8), (1024, 8), (1024, 1)] {
         let topology = topology(size, |rank| rank / per_host);
         for bytes in [4 << 10, 1 << 20, 256 << 20] {
-            let request =
-                Request { pattern: Pattern::AllReduce, bytes, single_step: false, is_even: true };
+            let request = Request {
+                collective: Collective::AllReduce,
+                bytes,
+                single_step: false,
+                is_even: true,
+            };
             let (algorithm, nanoseconds) =
                 selector::built_in(request, &topology, &Preferences::default());
             println!(
                 "{size} ranks, {per_host} a host, {bytes} bytes: {algorithm:?}, {:.2} ms",
                 nanoseconds / 1e6
             );
-            prove(Recipe { pattern: request.pattern, algorithm }, &topology, false);
+            prove(Recipe { collective: request.collective, algorithm }, &topology, false);
         }
     }
 }

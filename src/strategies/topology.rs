@@ -3,7 +3,7 @@
 use crate::rank::Rank;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Seat {
+pub(crate) struct Location {
     /// Equal for ranks that see the same devices, even if they do not share memory.
     pub machine: usize,
     /// Equal for ranks that share memory.
@@ -16,34 +16,34 @@ pub(crate) struct Seat {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Topology {
-    places: Vec<Seat>,
+    locations: Vec<Location>,
     /// The ranks of each host, both in rising order.
     hosts: Vec<Vec<Rank>>,
     crowded: bool,
     one_process: bool,
-    rails: usize,
+    channels: usize,
     servers: usize,
 }
 
 impl Topology {
-    pub fn new(places: Vec<Seat>) -> Self {
-        let mut ranks: Vec<_> = Rank::all(places.len()).collect();
-        let host = |rank: &Rank| places[rank.index()].host;
+    pub fn new(locations: Vec<Location>) -> Self {
+        let mut ranks: Vec<_> = Rank::all(locations.len()).collect();
+        let host = |rank: &Rank| locations[rank.index()].host;
         ranks.sort_by_key(host);
         let mut hosts: Vec<_> = ranks.chunk_by(|a, b| host(a) == host(b)).map(Vec::from).collect();
         hosts.sort();
-        let crowded = places.iter().any(|place| place.crowded);
-        let one_process = places.iter().all(|place| place.process == places[0].process);
-        Self { places, hosts, crowded, one_process, rails: 1, servers: 0 }
+        let crowded = locations.iter().any(|location| location.crowded);
+        let one_process = locations.iter().all(|location| location.process == locations[0].process);
+        Self { locations, hosts, crowded, one_process, channels: 1, servers: 0 }
     }
 
-    pub fn with_network(self, rails: usize, servers: usize) -> Self {
-        Self { rails, servers, ..self }
+    pub fn with_network(self, channels: usize, servers: usize) -> Self {
+        Self { channels, servers, ..self }
     }
 
     /// How many connections a pair has for its large collectives.
-    pub fn rails(&self) -> usize {
-        self.rails
+    pub fn channels(&self) -> usize {
+        self.channels
     }
 
     /// How many aggregation servers there are. Their numbers follow the ranks'.
@@ -55,26 +55,26 @@ impl Topology {
     pub fn shape(&self) -> String {
         let link = if self.one_process { "threads" } else { "processes" };
         let cores = if self.crowded { ", more than cores" } else { "" };
-        let (size, hosts, rails, servers) =
-            (self.size(), self.hosts.len(), self.rails, self.servers);
+        let (size, hosts, channels, servers) =
+            (self.size(), self.hosts.len(), self.channels, self.servers);
         match hosts {
             1 => format!("{size} {link}{cores}"),
             _ => format!(
-                "{size} ranks on {hosts} hosts, {rails} connections, {servers} servers{cores}"
+                "{size} ranks on {hosts} hosts, {channels} connections, {servers} servers{cores}"
             ),
         }
     }
 
-    pub fn endpoints(&self) -> usize {
+    pub fn size_with_servers(&self) -> usize {
         self.size() + self.servers
     }
 
     pub fn size(&self) -> usize {
-        self.places.len()
+        self.locations.len()
     }
 
-    pub fn place(&self, rank: Rank) -> Seat {
-        self.places[rank.index()]
+    pub fn location(&self, rank: Rank) -> Location {
+        self.locations[rank.index()]
     }
 
     pub fn hosts(&self) -> &[Vec<Rank>] {
@@ -83,8 +83,10 @@ impl Topology {
 
     /// The ranks that share memory with `rank`, itself included.
     pub fn host_of(&self, rank: Rank) -> &[Rank] {
-        let host =
-            self.hosts.iter().find(|ranks| self.place(ranks[0]).host == self.place(rank).host);
+        let host = self
+            .hosts
+            .iter()
+            .find(|ranks| self.location(ranks[0]).host == self.location(rank).host);
         host.expect("every rank has a host")
     }
 
@@ -98,7 +100,7 @@ impl Topology {
     }
 
     pub fn is_one_machine(&self) -> bool {
-        self.places.iter().all(|place| place.machine == self.places[0].machine)
+        self.locations.iter().all(|location| location.machine == self.locations[0].machine)
     }
 
     pub fn is_one_process(&self) -> bool {

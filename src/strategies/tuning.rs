@@ -81,7 +81,7 @@ impl TuningTable {
         let group = (!self.rules.is_empty()).then(|| topology.shape())?;
         let applies = |rule: &&Rule| {
             rule.group == group
-                && rule.collective == request.pattern.name()
+                && rule.collective == request.collective.name()
                 && rule.up_to_bytes >= request.bytes as u64
         };
         self.rules.iter().filter(applies).min_by_key(|rule| rule.up_to_bytes)

@@ -20,8 +20,8 @@ pub fn start_checksum<'a, const D: usize, K: Basic>(
         DType::QFloat(_) => checksum(tensor.into_data().as_bytes()),
         _ => match Flat::of(tensor, comm)?.0 {
             #[cfg(feature = "gpu")]
-            Flat::Device(resident) if resident.is_whole_words() => {
-                return Ok(resident.start_checksum(comm));
+            Flat::Device(tensor) if tensor.is_whole_words() => {
+                return Ok(Box::new(tensor.start_checksum(comm)));
             }
             flat => checksum(flat.into_host(comm)?.bytes()),
         },

@@ -28,7 +28,7 @@ impl Description {
     }
 
     /// The same, with `dim` and the first dimension swapped.
-    pub fn led_by(mut self, dim: usize) -> Self {
+    pub fn swap_to_front(mut self, dim: usize) -> Self {
         self.shape.swap(0, dim);
         self
     }
@@ -62,7 +62,8 @@ impl Description {
         };
         match all.find(|(_, other)| !is_alike(other)) {
             Some((rank, other)) => Err(comm
-                .abort(mismatch((Rank(0), first.sign(signature)), (rank, other.sign(signature))))),
+                .endpoint
+                .fail(mismatch((Rank(0), first.sign(signature)), (rank, other.sign(signature))))),
             None => Ok(()),
         }
     }

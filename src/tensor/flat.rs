@@ -10,9 +10,9 @@ use burn::tensor::kind::{Basic, Kind};
 use burn::tensor::{DType, Device, Tensor};
 
 use super::description::Description;
-use super::host::Host;
 #[cfg(feature = "gpu")]
-use super::resident::Resident;
+use super::device_tensor::DeviceTensor;
+use super::host_tensor::HostTensor;
 use crate::communicator::{Communicator, View};
 use crate::element::DataType;
 use crate::error::Result;
@@ -22,9 +22,9 @@ use crate::error::Result;
     expect(clippy::large_enum_variant, reason = "a box would cost each call an allocation")
 )]
 pub enum Flat {
-    Host(Host),
+    Host(HostTensor),
     #[cfg(feature = "gpu")]
-    Device(Resident),
+    Device(DeviceTensor),
 }
 
 /// Evaluates `$body` on whichever kind it is.
@@ -39,10 +39,11 @@ macro_rules! either {
 }
 
 /// What a result needs in order to be a tensor like the input.
-pub enum Home {
-    /// It is in its backend's own memory already.
-    Near(DispatchAutodiffContext),
-    Far(Box<Device>, DType),
+pub enum Origin {
+    /// The call works on the backend's own memory.
+    Direct(DispatchAutodiffContext),
+    /// The values have been copied out through `TensorData`.
+    Copied(Box<Device>, DType),
 }
 
 /// Takes a tensor out of the autodiff graph, and returns how it was in it.
@@ -60,22 +61,23 @@ impl Flat {
     pub fn of<const D: usize, K: Basic>(
         tensor: Tensor<D, K>,
         comm: &Communicator,
-    ) -> Result<(Self, Home)> {
+    ) -> Result<(Self, Origin)> {
         let (tensor, context) = untrack(tensor.into_dispatch());
         #[cfg(feature = "gpu")]
-        if Resident::device_of(&tensor).is_some() {
-            return Ok((Self::Device(Resident::of(tensor)), Home::Near(context)));
+        if DeviceTensor::device_of(&tensor).is_some() {
+            return Ok((Self::Device(DeviceTensor::of(tensor)), Origin::Direct(context)));
         }
-        let (host, home) = Home::fetch::<D, K>(tensor, context, comm)?;
-        Ok((Self::Host(host), home))
+        let (host, origin) = Origin::fetch::<D, K>(tensor, context, comm)?;
+        Ok((Self::Host(host), origin))
     }
 
-    /// A token on `device`, for making room beside it for a tensor that another rank has described.
-    pub fn token<const D: usize, K: Basic>(
+    /// A tensor of one element on `device`, from which to [`allocate`](Self::allocate) one that
+    /// another rank has described.
+    pub fn placeholder<const D: usize, K: Basic>(
         device: &Device,
         description: &Description,
         comm: &Communicator,
-    ) -> Result<(Self, Home)> {
+    ) -> Result<(Self, Origin)> {
         let Description { data_type, shape } = description;
         let dtype = match (*data_type).into() {
             DType::Bool(_) => device.settings().bool_dtype.into(),
@@ -87,13 +89,13 @@ impl Flat {
             Kind::Bool => dtype.is_bool(),
         };
         if shape.len() != D || !is_of_kind {
-            return Err(comm.invalid(format!(
+            return Err(comm.endpoint.invalid(format!(
                 "it expects a Tensor<{D}, {:?}>, but is sent {data_type} {shape:?}",
                 K::KIND
             )));
         }
         if !dtype.is_bool() && !device.supports_dtype(dtype) {
-            return Err(comm.invalid(format!(
+            return Err(comm.endpoint.invalid(format!(
                 "it is sent {data_type} {shape:?}, but {device:?} has no {data_type}"
             )));
         }
@@ -113,29 +115,29 @@ impl Flat {
     }
 
     /// Room for a result, in the same memory as this.
-    pub fn blank(&self, description: &Description, comm: &Communicator) -> Result<Self> {
+    pub fn allocate(&self, description: &Description, comm: &Communicator) -> Result<Self> {
         match self {
-            Self::Host(_) => Host::blank(description, comm).map(Self::Host),
+            Self::Host(_) => HostTensor::allocate(description, comm).map(Self::Host),
             #[cfg(feature = "gpu")]
-            Self::Device(near) => near.blank(description, comm).map(Self::Device),
+            Self::Device(near) => near.allocate(description, comm).map(Self::Device),
         }
     }
 
     #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-    pub fn into_host(self, comm: &Communicator) -> Result<Host> {
+    pub fn into_host(self, comm: &Communicator) -> Result<HostTensor> {
         match self {
             Self::Host(host) => Ok(host),
             #[cfg(feature = "gpu")]
-            Self::Device(resident) => resident.download(comm),
+            Self::Device(tensor) => tensor.download(comm),
         }
     }
 
     /// The same values, in the same memory as `other`.
-    pub fn beside(self, other: &Self, comm: &Communicator) -> Result<Self> {
+    pub fn move_to(self, other: &Self, comm: &Communicator) -> Result<Self> {
         match (self, other) {
             (flat, Self::Host(_)) => flat.into_host(comm).map(Self::Host),
             #[cfg(feature = "gpu")]
-            (Self::Device(own), Self::Device(other)) if own.is_beside(other) => {
+            (Self::Device(own), Self::Device(other)) if own.is_on_same_device(other) => {
                 Ok(Self::Device(own))
             }
             #[cfg(feature = "gpu")]
@@ -144,12 +146,12 @@ impl Flat {
     }
 
     /// Swaps `dim` and the first dimension, so that parts along `dim` lie end to end.
-    pub fn led_by(self, dim: usize) -> Self {
+    pub fn swap_to_front(self, dim: usize) -> Self {
         match self {
             _ if dim == 0 => self,
-            Self::Host(host) => Self::Host(host.led_by(dim)),
+            Self::Host(host) => Self::Host(host.swap_to_front(dim)),
             #[cfg(feature = "gpu")]
-            Self::Device(resident) => Self::Device(resident.led_by(dim)),
+            Self::Device(tensor) => Self::Device(tensor.swap_to_front(dim)),
         }
     }
 
@@ -159,7 +161,7 @@ impl Flat {
         either!(self, it => it.lend(call))
     }
 
-    /// Lends this as the output of a call, and `input`, which lies beside it, as its input.
+    /// Lends this as the output of a call, and `input`, on the same device, as its input.
     pub fn fill(
         &mut self,
         input: Option<&Self>,
@@ -176,48 +178,48 @@ impl Flat {
         }
     }
 
-    /// Copies these elements of `source`, which lies beside this, to the position `start`.
+    /// Copies these elements of `source`, on the same device, to the position `start`.
     pub fn assign(&mut self, start: usize, source: &Self, elements: Range<usize>) {
         match (self, source) {
             (Self::Host(to), Self::Host(from)) => to.assign(start, from, elements),
             #[cfg(feature = "gpu")]
             (Self::Device(to), Self::Device(from)) => to.assign(start, from, elements),
             #[cfg(feature = "gpu")]
-            _ => unreachable!("they lie beside each other"),
+            _ => unreachable!("they are on the same device"),
         }
     }
 }
 
-impl Home {
+impl Origin {
     /// Brings an untracked tensor into host memory, unless it is there.
     #[inline]
     pub fn fetch<const D: usize, K: Basic>(
         tensor: DispatchTensor,
         context: DispatchAutodiffContext,
         comm: &Communicator,
-    ) -> Result<(Host, Self)> {
+    ) -> Result<(HostTensor, Self)> {
         use BackendTensor::{Bool, Float, Int};
         match tensor.kind {
             DispatchTensorKind::Flex(Float(flex) | Int(flex) | Bool(flex))
                 if flex.dtype() != DType::Flex32 =>
             {
-                Ok((Host::new(flex, comm)?, Self::Near(context)))
+                Ok((HostTensor::new(flex, comm)?, Self::Direct(context)))
             }
             kind => {
                 let tensor = Tensor::<D, K>::from_dispatch(track(kind, context));
-                let home = Self::Far(tensor.device().into(), tensor.dtype());
-                Ok((Host::from_data(tensor.try_into_data(), comm)?, home))
+                let origin = Self::Copied(tensor.device().into(), tensor.dtype());
+                Ok((HostTensor::from_data(tensor.try_into_data(), comm)?, origin))
             }
         }
     }
 
     #[inline]
-    pub fn receive<const D: usize, K: Basic>(self, flat: Flat) -> Tensor<D, K> {
+    pub fn restore<const D: usize, K: Basic>(self, flat: Flat) -> Tensor<D, K> {
         let (kind, context) = match (flat, self) {
-            (Flat::Host(host), Self::Far(device, dtype)) => {
+            (Flat::Host(host), Self::Copied(device, dtype)) => {
                 return Tensor::from_data(host.into_flex().into_data(), (&*device, dtype));
             }
-            (Flat::Host(host), Self::Near(context)) => {
+            (Flat::Host(host), Self::Direct(context)) => {
                 let kind = match K::KIND {
                     Kind::Float => BackendTensor::Float(host.into_flex()),
                     Kind::Int => BackendTensor::Int(host.into_flex()),
@@ -226,11 +228,9 @@ impl Home {
                 (DispatchTensorKind::Flex(kind), context)
             }
             #[cfg(feature = "gpu")]
-            (Flat::Device(resident), Self::Near(context)) => {
-                (resident.into_dispatch().kind, context)
-            }
+            (Flat::Device(tensor), Self::Direct(context)) => (tensor.into_dispatch().kind, context),
             #[cfg(feature = "gpu")]
-            (Flat::Device(_), Self::Far(..)) => unreachable!("only host tensors are fetched"),
+            (Flat::Device(_), Self::Copied(..)) => unreachable!("only host tensors are fetched"),
         };
         Tensor::from_dispatch(track(kind, context))
     }

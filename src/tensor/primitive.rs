@@ -1,37 +1,32 @@
 //! A backend's float primitive as a buffer, for the peer interface.
 
-use std::any::Any;
-
 use burn::backend::flex::FlexTensor;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, TensorMetadata, read_sync};
 use burn::tensor::DType;
 
+use super::broadcast::broadcast_flat;
+use super::downcast::downcast;
 use super::flat::Flat;
-use super::host::Host;
+use super::host_tensor::HostTensor;
+use crate::collective::Collective;
 use crate::communicator::{Communicator, View};
 use crate::error::{Result, list};
-use crate::signature::{Collective, Signature};
-
-/// Gives `value` back as a `To`, if that is what it is.
-pub(super) fn cast<From: Any, To: Any>(value: From) -> Result<To, From> {
-    let mut slot = Some(value);
-    let cast = (&mut slot as &mut dyn Any).downcast_mut::<Option<To>>().and_then(Option::take);
-    cast.ok_or_else(|| slot.expect("it was not taken"))
-}
+use crate::group::values;
+use crate::signature::Signature;
 
 fn read<B: Backend>(tensor: FloatTensor<B>, comm: &Communicator) -> Result<Flat> {
     #[cfg(feature = "gpu")]
-    let tensor = match super::resident::Resident::of_primitive(tensor) {
-        Ok(resident) => return Ok(Flat::Device(resident)),
+    let tensor = match super::device_tensor::DeviceTensor::of_primitive(tensor) {
+        Ok(tensor) => return Ok(Flat::Device(tensor)),
         Err(tensor) => tensor,
     };
-    Ok(Flat::Host(match cast::<_, FlexTensor>(tensor) {
+    Ok(Flat::Host(match downcast::<_, FlexTensor>(tensor) {
         Ok(flex) if flex.dtype() == DType::Flex32 => {
-            Host::from_data(Ok::<_, String>(flex.into_data()), comm)?
+            HostTensor::from_data(Ok::<_, String>(flex.into_data()), comm)?
         }
-        Ok(flex) => Host::new(flex, comm)?,
-        Err(tensor) => Host::from_data(read_sync(B::float_into_data(tensor)), comm)?,
+        Ok(flex) => HostTensor::new(flex, comm)?,
+        Err(tensor) => HostTensor::from_data(read_sync(B::float_into_data(tensor)), comm)?,
     }))
 }
 
@@ -39,16 +34,16 @@ fn write<B: Backend>(flat: Flat, device: &B::Device, dtype: DType) -> FloatTenso
     match flat {
         Flat::Host(host) => write_host::<B>(host, device, dtype),
         #[cfg(feature = "gpu")]
-        Flat::Device(resident) => resident.into_primitive(),
+        Flat::Device(tensor) => tensor.into_primitive(),
     }
 }
 
-fn write_host<B: Backend>(host: Host, device: &B::Device, dtype: DType) -> FloatTensor<B> {
-    let through_data =
+fn write_host<B: Backend>(host: HostTensor, device: &B::Device, dtype: DType) -> FloatTensor<B> {
+    let through_tensor_data =
         |flex: FlexTensor| B::float_from_data(flex.into_data().convert_dtype(dtype), device);
     match host.into_flex() {
-        flex if flex.dtype() == dtype => cast(flex).unwrap_or_else(through_data),
-        flex => through_data(flex),
+        flex if flex.dtype() == dtype => downcast(flex).unwrap_or_else(through_tensor_data),
+        flex => through_tensor_data(flex),
     }
 }
 
@@ -69,21 +64,28 @@ pub(crate) fn broadcast_primitive<B: Backend>(
     device: &B::Device,
     comm: &Communicator,
 ) -> Result<FloatTensor<B>> {
-    let values = tensor.map(|tensor| read::<B>(tensor, comm)).transpose()?;
+    let own = tensor.map(|tensor| read::<B>(tensor, comm)).transpose()?;
+    let signature = Signature::of(Collective::Broadcast(0)).without_root();
     let offers =
-        comm.share(Signature::new(Collective::Broadcast), &values.as_ref().map(Flat::description))?;
+        values::all_gather(&comm.endpoint, signature, &own.as_ref().map(Flat::description))?;
     let senders =
         offers.iter().enumerate().filter_map(|(rank, offer)| Some((rank, offer.as_ref()?)));
     let (roots, descriptions): (Vec<_>, Vec<_>) = senders.unzip();
     match (&roots[..], &descriptions[..]) {
         (&[root], &[description]) if description.data_type.is_float() => {
             let dtype = DType::from(description.data_type);
-            let token = read::<B>(B::float_empty([1].into(), device, dtype.into()), comm)?;
-            Ok(write::<B>(comm.broadcast_flat(root, values, description, &token)?, device, dtype))
+            let placeholder = read::<B>(B::float_empty([1].into(), device, dtype.into()), comm)?;
+            Ok(write::<B>(
+                broadcast_flat(comm, root, own, description, &placeholder)?,
+                device,
+                dtype,
+            ))
         }
-        (&[root], _) => Err(comm.invalid(format!("rank {root} broadcasts no floats"))),
-        ([], _) => Err(comm.invalid("a broadcast needs one sender, but no peer passed a tensor")),
-        _ => Err(comm.invalid(format!(
+        (&[root], _) => Err(comm.endpoint.invalid(format!("rank {root} broadcasts no floats"))),
+        ([], _) => {
+            Err(comm.endpoint.invalid("a broadcast needs one sender, but no peer passed a tensor"))
+        }
+        _ => Err(comm.endpoint.invalid(format!(
             "a broadcast needs one sender, but it has several: {}",
             list(&roots)
         ))),

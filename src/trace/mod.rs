@@ -31,8 +31,8 @@ pub struct Totals {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Track {
-    /// A collective. Its other rails run beside rail 0.
-    Rail(usize),
+    /// A collective. Its other channels run beside channel 0.
+    Channel(usize),
     Messages,
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct Event {
 pub(crate) struct Meter {
     rank: Rank,
     is_timing: AtomicBool,
-    /// Calls and bytes. Rail 0 has its own, as it runs one call at a time and so needs no atomic sum.
+    /// Calls and bytes. Channel 0 has its own, as it runs one call at a time and so needs no atomic sum.
     counts: [[AtomicU64; 2]; 2],
     nanoseconds: [AtomicU64; 2],
     file: Option<Arc<TraceFile>>,
@@ -59,24 +59,21 @@ pub(crate) struct Meter {
 
 impl Meter {
     /// `clock_offset` is what brings this host's clock to the group's, in nanoseconds.
-    pub fn for_ranks(
-        ranks: &[Rank],
+    pub fn new(
+        rank: Rank,
         folder: Option<&Path>,
         group: u64,
         generation: u64,
         clock_offset: i64,
-    ) -> Result<Vec<Self>> {
-        let meter = |&rank: &Rank| {
-            let create = |folder: &Path| {
-                TraceFile::create(folder, rank, group, generation, clock_offset).map_err(|error| {
-                    CollectiveError::system(format!("write a trace in {}", folder.display()), error)
-                })
-            };
-            let (file, (counts, nanoseconds)) =
-                (folder.map(create).transpose()?, Default::default());
-            Ok(Self { rank, is_timing: AtomicBool::new(file.is_some()), counts, nanoseconds, file })
+    ) -> Result<Self> {
+        let create = |folder: &Path| {
+            TraceFile::create(folder, rank, group, generation, clock_offset).map_err(|error| {
+                CollectiveError::system(format!("write a trace in {}", folder.display()), error)
+            })
         };
-        ranks.iter().map(meter).collect()
+        let file = folder.map(create).transpose()?;
+        let (counts, nanoseconds) = Default::default();
+        Ok(Self { rank, is_timing: AtomicBool::new(file.is_some()), counts, nanoseconds, file })
     }
 
     pub fn start_timing(&self) {
@@ -91,7 +88,7 @@ impl Meter {
     #[inline]
     pub fn count(&self, track: Track, bytes: u64) {
         match (track, &self.counts) {
-            (Track::Rail(0), [[calls, sent], _]) => {
+            (Track::Channel(0), [[calls, sent], _]) => {
                 calls.store(calls.load(Relaxed) + 1, Relaxed);
                 sent.store(sent.load(Relaxed) + bytes, Relaxed);
             }
@@ -103,7 +100,7 @@ impl Meter {
     }
 
     pub fn record(&self, event: Event) {
-        if matches!(event.track, Track::Rail(0) | Track::Messages) {
+        if matches!(event.track, Track::Channel(0) | Track::Messages) {
             for (total, time) in self.nanoseconds.iter().zip([event.duration, event.waited]) {
                 total.fetch_add(time.as_nanos() as u64, Relaxed);
             }

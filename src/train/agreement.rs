@@ -102,9 +102,9 @@ pub fn check(
         }
         let ranks: Vec<_> = (0..comm.size()).filter(|&rank| differs[rank]).collect();
         if !ranks.is_empty() {
-            return Err(
-                comm.abort(CollectiveError::ReplicasDiffer { parameter: entry.path, ranks })
-            );
+            return Err(comm
+                .endpoint
+                .fail(CollectiveError::ReplicasDiffer { parameter: entry.path, ranks }));
         }
     }
     Ok(())

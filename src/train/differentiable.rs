@@ -3,10 +3,13 @@
 use burn::tensor::Tensor;
 
 use super::{graph, weighting};
+use crate::collective::Collective;
 use crate::communicator::Communicator;
 use crate::element::ReduceOperation::Sum;
 use crate::error::Result;
-use crate::signature::{Collective, Signature};
+use crate::group::control;
+use crate::signature::{Purpose, Signature};
+use crate::tensor::blocks;
 
 /// Collectives with gradients, for layers that are split over the ranks.
 ///
@@ -46,7 +49,7 @@ impl Differentiable<'_> {
     /// Marks a tensor of which every rank has the same copy. It passes unchanged, and its gradient
     /// gets what all ranks contribute.
     pub fn replicated<const D: usize>(self, tensor: Tensor<D>) -> Result<Tensor<D>> {
-        self.0.synchronize(Signature::new(Collective::Backward))?;
+        control::barrier(&self.0.endpoint, Signature::new(Purpose::Backward))?;
         self.record(&tensor, tensor.clone().detach(), |comm, gradient| {
             comm.all_reduce(gradient, Sum)
         })
@@ -54,9 +57,9 @@ impl Differentiable<'_> {
 
     /// As [`Communicator::all_gather`].
     pub fn all_gather<const D: usize>(self, tensor: Tensor<D>, dim: usize) -> Result<Tensor<D>> {
-        let (whole, lengths) = self.0.all_gather_with_lengths(tensor.clone(), dim)?;
+        let (whole, lengths) = blocks::gather(self.0, Collective::AllGather, tensor.clone(), dim)?;
         self.record(&tensor, whole, move |comm, gradient| {
-            comm.reduce_scatter_by(gradient, Sum, dim, Some(lengths))
+            blocks::reduce_scatter(comm, gradient, Sum, dim, Some(lengths))
         })
     }
 
@@ -77,9 +80,10 @@ impl Differentiable<'_> {
         split_dim: usize,
         join_dim: usize,
     ) -> Result<Tensor<D>> {
-        let (joined, lengths) = self.0.all_to_all_by(tensor.clone(), split_dim, join_dim, None)?;
+        let (joined, lengths) =
+            blocks::all_to_all(self.0, tensor.clone(), split_dim, join_dim, None)?;
         self.record(&tensor, joined, move |comm, gradient| {
-            Ok(comm.all_to_all_by(gradient, join_dim, split_dim, Some(lengths))?.0)
+            Ok(blocks::all_to_all(comm, gradient, join_dim, split_dim, Some(lengths))?.0)
         })
     }
 
@@ -93,16 +97,20 @@ impl Differentiable<'_> {
             return Ok(output);
         }
         // Two calls of one shape must not be taken for each other where ranks' graphs differ.
-        let (comm, turn) = (
+        let (comm, signature) = (
             self.0.clone(),
-            Signature::new(Collective::Backward).with_parts([self.0.calls() as usize]),
+            Signature::new(Purpose::Backward).with_parts([self.0.endpoint.calls() as usize]),
         );
         let rule = move |gradient| {
-            let outcome = weighting::exchange(&comm, turn, gradient, backward);
+            let outcome = weighting::exchange(&comm, signature, gradient, backward);
             Some(outcome.unwrap_or_else(|error| panic!("the backward pass failed: {error}")))
         };
         graph::attach(input, &input.clone().detach(), output.without_autodiff(), rule).ok_or_else(
-            || self.0.invalid("its tensor's backend needs the burn-ccl feature of the same name"),
+            || {
+                self.0
+                    .endpoint
+                    .invalid("its tensor's backend needs the burn-ccl feature of the same name")
+            },
         )
     }
 }

@@ -177,7 +177,7 @@ impl DataParallel {
         }
         let has_samples = step.round.lock().report.weight > 0.0;
         if has_empty_batch && has_samples && !step.after.is_finite() {
-            return Err(self.comm.invalid(
+            return Err(self.comm.endpoint.invalid(
                 "a batch of no samples has made its running statistics NaN: call `step`, or give \
                  `average` an iterator that runs each batch when it is asked for it",
             ));
@@ -233,7 +233,7 @@ impl DataParallel {
     fn should_overlap(&self, device: &Device) -> bool {
         self.overlaps.unwrap_or_else(|| {
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            let is_idle_while_waiting = self.comm.topology().hosts().len() > 1
+            let is_idle_while_waiting = self.comm.endpoint.topology().hosts().len() > 1
                 || device.clone().without_autodiff() != Device::flex();
             self.comm.size() > 1 && (is_idle_while_waiting || cores >= 2 * self.comm.size())
         })
@@ -254,7 +254,7 @@ impl DataParallel {
         let mut round = round.lock();
         let (tally, mut means) = round.finish()?;
         if loader::is_reading_a_cut() && after.differs_from(before) {
-            return Err(self.comm.invalid(
+            return Err(self.comm.endpoint.invalid(
                 "each rank gets one range of the data, as from `Sharding::loader` or a loader with \
                  workers or a seed of its own, and batch normalisation would go wrong on data that \
                  is sorted: make the loader with `Sharding::build_loader`",
@@ -266,7 +266,7 @@ impl DataParallel {
             Verdict::NoSamples => None,
             Verdict::ModelsDiffer => {
                 replica::compare(&self.comm, model)?;
-                return Err(self.comm.invalid("the ranks have different bucket sizes"));
+                return Err(self.comm.endpoint.invalid("the ranks have different bucket sizes"));
             }
         };
         if let Some(weight) = weight {

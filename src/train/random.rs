@@ -11,7 +11,7 @@ use crate::signature::digest;
 ///
 /// Burn has one generator in a process, so one rank acts for each. That of rank 0 is left alone.
 pub fn diverge(comm: &Communicator, device: &Device) {
-    let process = |rank| comm.topology().place(Rank::new(rank)).process;
+    let process = |rank| comm.endpoint.topology().location(Rank::new(rank)).process;
     if comm.rank() == 0 || (0..comm.rank()).any(|rank| process(rank) == process(comm.rank())) {
         return;
     }

@@ -13,6 +13,8 @@ use burn_pack::{Reader, Writer};
 use super::parameters::Parameter;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
+use crate::group::values;
+use crate::rank::Rank;
 
 /// The entry of a file's metadata that lists the id at each position.
 const IDS: &str = "ids";
@@ -93,9 +95,12 @@ pub fn broadcast<R>(
     encode: impl FnOnce() -> Result<Bytes, RecordError>,
     decode: impl FnOnce(Bytes) -> Result<R, RecordError>,
 ) -> Result<R> {
-    let failed = |error| comm.abort(CollectiveError::system("pass on the training state", error));
+    let failed =
+        |error| comm.endpoint.fail(CollectiveError::library("pass on the training state", error));
     let own = (comm.rank() == source).then(encode).transpose().map_err(failed)?;
-    decode(Bytes::from_bytes_vec(comm.broadcast_bytes(own.as_deref(), source)?)).map_err(failed)
+    let bytes =
+        values::broadcast_bytes(&comm.endpoint, own.map(|own| own.to_vec()), Rank::new(source))?;
+    decode(Bytes::from_bytes_vec(bytes)).map_err(failed)
 }
 
 /// Gives every rank the optimizer's state of `source`, for its own parameters `all`.

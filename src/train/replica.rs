@@ -25,7 +25,7 @@ pub fn compare(comm: &Communicator, model: &impl Module) -> Result<()> {
     let differences = comm.all_gather_value(&pairs.into_iter().find(|[a, b]| a != b))?;
     match differences.into_iter().enumerate().find_map(|(rank, it)| Some((rank, it?))) {
         Some((rank, parameters)) => {
-            Err(comm.abort(CollectiveError::ModelsDiffer { rank, parameters }))
+            Err(comm.endpoint.fail(CollectiveError::ModelsDiffer { rank, parameters }))
         }
         None => Ok(()),
     }
@@ -172,7 +172,7 @@ fn refuse_tied_statistics(
     let statistics = Statistics::find(model, &parameters::list(model));
     let Some(&at) = repeats.iter().find(|&&at| statistics.contains(at)) else { return Ok(()) };
     let paths = paths::of_floats(model);
-    Err(comm.invalid(format!(
+    Err(comm.endpoint.invalid(format!(
         "`{}` and `{}` are clones that share their running statistics: call one layer twice, or \
          give the clone its own with `valid().train()`",
         paths[places[at].1], paths[at]

@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::communicator::{Buffer, Communicator};
-use crate::element::{DataType, ReduceOperation::Max};
+use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
-use crate::signature::{Collective, Signature};
+use crate::group::control;
+use crate::signature::{Purpose, Signature};
 
 /// What one rank says. Each flag is 0 or 1.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -48,9 +48,8 @@ pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
     // An all-gather would connect every pair of ranks.
     let mut all = vec![Report::zeroed(); comm.size()];
     all[comm.rank()] = own;
-    let signature = Signature::new(Collective::RollCall).on(DataType::U64, &[]).with_op(Max);
     let words = bytemuck::cast_slice_mut::<_, u64>(&mut all);
-    words.lend(comm, |view| comm.all_reduce_fused(signature, view))?;
+    control::maximum(&comm.endpoint, Signature::new(Purpose::RollCall), words)?;
 
     let total: f64 = all.iter().map(|report| report.weight).sum();
     let verdict = if all.iter().any(|report| report.buckets != own.buckets) {
@@ -63,7 +62,7 @@ pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
         Verdict::Step
     };
     if let Some((rank, reason)) = objection(&all).filter(|_| verdict == Verdict::Step) {
-        return Err(comm.abort(CollectiveError::InvalidCall { rank, reason }));
+        return Err(comm.endpoint.fail(CollectiveError::InvalidCall { rank, reason }));
     }
     Ok(Tally {
         verdict,

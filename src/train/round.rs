@@ -159,7 +159,7 @@ impl Round {
             self.sent = self.sent.drain(..).map(|sent| Sent::Done(sent.wait())).collect();
         }
         if let Some(misuse) = self.misuse {
-            return Err(self.comm.invalid(misuse));
+            return Err(self.comm.endpoint.invalid(misuse));
         }
         let tally = self.roll_call()(&self.comm)?;
         while self.sent.len() < self.missing.len() {

@@ -11,8 +11,10 @@ use rand_pcg::Pcg64Mcg;
 
 use super::loader;
 use crate::communicator::Communicator;
+use crate::element::DataType;
 use crate::error::Result;
-use crate::signature::{Collective, Signature, digest};
+use crate::group::control;
+use crate::signature::{Purpose, Signature, digest};
 
 /// Divides a data set among the ranks, with no sample dropped or repeated. The parts differ in
 /// length by one at most.
@@ -38,9 +40,8 @@ pub struct Sharding {
 impl Sharding {
     /// For a data set of `samples`, which is an error unless all ranks agree. Rank 0's seed counts.
     pub fn new(comm: &Communicator, samples: usize, seed: u64) -> Result<Self> {
-        comm.synchronize(
-            Signature::new(Collective::Sharding).on(crate::element::DataType::U8, &[samples]),
-        )?;
+        let signature = Signature::new(Purpose::Sharding).on(DataType::U8, &[samples]);
+        control::barrier(&comm.endpoint, signature)?;
         Ok(Self {
             rank: comm.rank(),
             size: comm.size(),

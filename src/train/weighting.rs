@@ -12,6 +12,7 @@ use burn::tensor::Tensor;
 use super::precision::{cast, scale};
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
+use crate::group::values;
 use crate::signature::Signature;
 
 thread_local! {
@@ -59,7 +60,7 @@ pub fn exchange<const D: usize>(
     gradient: Tensor<D>,
     collective: impl FnOnce(&Communicator, Tensor<D>) -> Result<Tensor<D>>,
 ) -> Result<Tensor<D>> {
-    let all = comm.share(signature, &(GROUP.get(), WEIGHT.get()))?;
+    let all = values::all_gather(&comm.endpoint, signature, &(GROUP.get(), WEIGHT.get()))?;
     // The ranks of a tensor-parallel layer are each in another group, and share one batch.
     let mut groups = HashSet::new();
     if all.iter().filter_map(|&(group, _)| group).all(|group| groups.insert(group)) {
@@ -71,7 +72,9 @@ pub fn exchange<const D: usize>(
     };
     if let Some(rank) = weights.iter().position(|&weight| weight == 0.0) {
         let reason = "its batch has no weight, but takes part in a differentiable collective";
-        return Err(comm.abort(CollectiveError::InvalidCall { rank, reason: reason.into() }));
+        return Err(comm
+            .endpoint
+            .fail(CollectiveError::InvalidCall { rank, reason: reason.into() }));
     }
     let share = weights[comm.rank()] / weights.iter().copied().fold(0.0, f64::max);
     let dtype = gradient.dtype();

@@ -6,12 +6,14 @@ mod checksum;
 mod pack;
 mod reduce;
 
+use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 pub(crate) use self::checksum::partial_checksums;
 pub(crate) use self::pack::{Direction, follow, pack};
 pub(crate) use self::reduce::{Reduction, Terms};
+use crate::element::DataType;
 
 /// A place in device memory.
 #[derive(Clone)]
@@ -28,6 +30,24 @@ impl Region {
 
     fn shares_buffer(&self, other: &Self) -> bool {
         self.handle.clone().binding().claim_key() == other.handle.clone().binding().claim_key()
+    }
+}
+
+fn element_type(data_type: DataType) -> ElemType {
+    match data_type {
+        DataType::F64 => ElemType::Float(FloatKind::F64),
+        DataType::F32 => ElemType::Float(FloatKind::F32),
+        DataType::F16 => ElemType::Float(FloatKind::F16),
+        DataType::BF16 => ElemType::Float(FloatKind::BF16),
+        DataType::I64 => ElemType::Int(IntKind::I64),
+        DataType::I32 => ElemType::Int(IntKind::I32),
+        DataType::I16 => ElemType::Int(IntKind::I16),
+        DataType::I8 => ElemType::Int(IntKind::I8),
+        DataType::U64 => ElemType::UInt(UIntKind::U64),
+        DataType::U32 => ElemType::UInt(UIntKind::U32),
+        DataType::U16 => ElemType::UInt(UIntKind::U16),
+        DataType::U8 => ElemType::UInt(UIntKind::U8),
+        DataType::Bool => ElemType::Bool,
     }
 }
 

@@ -1,10 +1,9 @@
 //! Copies many regions into one bucket, or back, in few launches.
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Region, argument, grid, most_buffers, vector_width};
+use super::{Region, argument, element_type, grid, most_buffers, vector_width};
 use crate::element::DataType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,7 +46,7 @@ pub(crate) fn pack(
                 counts().map(|count| count / width).collect(),
                 pieces.len(),
                 direction,
-                dtype_to_storage_type(data_type.into()),
+                element_type(data_type),
             );
         }
     }

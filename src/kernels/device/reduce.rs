@@ -1,9 +1,8 @@
 //! Reduces N regions in their order, and writes the result to M.
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use cubecl::prelude::*;
 
-use super::{Direction, Region, argument, grid, most_buffers, pack, vector_width};
+use super::{Direction, Region, argument, element_type, grid, most_buffers, pack, vector_width};
 use crate::element::{DataType, ReduceOperation};
 
 /// Where the terms of a reduction lie.
@@ -72,7 +71,7 @@ impl Reduction<'_> {
     }
 
     /// Turns sums of `terms` floats into their means, where they lie.
-    #[cfg(feature = "cuda")]
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn divide(self, sums: Region, length: usize, terms: usize) {
         let sums = [sums];
         self.in_vectors(&sums, (1, 0), &sums, length, terms);
@@ -103,8 +102,7 @@ impl Reduction<'_> {
                 && self.op == ReduceOperation::Mean
                 && !self.data_type.is_float(),
         };
-        let types =
-            types(self.data_type, form.op, terms).map(|it| dtype_to_storage_type(it.into()));
+        let types = types(self.data_type, form.op, terms).map(element_type);
 
         let widest =
             vector_width(self.client, element, regions().map(|it| it.start).chain([stride]));

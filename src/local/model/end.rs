@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::memory::Model;
-use crate::link::{Envelope, Link, LinkResult, Outgoing, Queue, Resting, Role, Trouble};
+use crate::link::{Envelope, Link, LinkError, LinkResult, Outgoing, Queue, Role, ZeroCopy};
 use crate::local::LocalLink;
 use crate::rank::Rank;
 
@@ -43,7 +43,7 @@ impl End {
     ) -> LinkResult<()> {
         let place = self.model.buffer(buffer);
         self.model.write(place, value);
-        self.step(&[peer], role, bytes, value, Some(Resting { payload: place, reply: place }))
+        self.step(&[peer], role, bytes, value, Some(ZeroCopy { payload: place, reply: place }))
     }
 
     pub fn receive(&mut self, peer: Rank, bytes: u32) -> LinkResult<u32> {
@@ -78,7 +78,7 @@ impl End {
     ) -> LinkResult<()> {
         while !is_ready(&mut self.link)? {
             if self.link.is_gone(peer, false) && !is_ready(&mut self.link)? {
-                return Err(Trouble::Broken("it has gone".into()));
+                return Err(LinkError::Broken("it has gone".into()));
             }
             loom::thread::yield_now();
         }
@@ -91,9 +91,9 @@ impl End {
         role: Role,
         bytes: u32,
         value: u32,
-        resting: Option<Resting>,
+        zero_copy: Option<ZeroCopy>,
     ) -> LinkResult<()> {
-        let message = Outgoing { envelope: &envelope(bytes), role, resting, skew: 0 };
+        let message = Outgoing { envelope: &envelope(bytes), role, zero_copy, skew: 0 };
         for &peer in peers {
             self.wait(peer, |link| link.has_room(peer, role))?;
         }
@@ -116,7 +116,7 @@ impl End {
         let incoming = self.link.peek(peer, role)?;
         let value = self.model.read(incoming.payload);
         if let Some(reply) = reply {
-            let message = Outgoing { envelope, role: Role::Reply, resting: None, skew: 0 };
+            let message = Outgoing { envelope, role: Role::Reply, zero_copy: None, skew: 0 };
             let place = self.link.reserve(peer, &message)?.expect("a reply has its place");
             self.model.write(place, reply);
         }

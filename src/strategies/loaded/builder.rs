@@ -1,15 +1,15 @@
 //! A plan as it is written, in Rust or in JSON, before it has been proved.
 
-use std::fmt;
 use std::ops::{Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
 
 use super::ExecutionPlan;
+use crate::collective::Collective;
 use crate::error::Result;
 use crate::rank::Rank;
 use crate::strategies::verifier::Claim;
-use crate::strategies::{Operand, Pattern, Plan, Span, Step};
+use crate::strategies::{Operand, Plan, Span, Step};
 
 pub const VERSION: u64 = 1;
 pub const MOST_RANKS: usize = 1024;
@@ -18,43 +18,6 @@ pub const MOST_CHUNKS: usize = 1 << 23;
 const WIDEST_STEP: usize = 1024;
 pub const MOST_SCRATCH: usize = 4096;
 const LONGEST_NAME: usize = 200;
-
-/// What a plan computes. A number is the root.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[allow(missing_docs)]
-pub enum Collective {
-    AllReduce,
-    Reduce(u16),
-    Broadcast(u16),
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Gather(u16),
-    Scatter(u16),
-}
-
-impl Collective {
-    pub(super) fn pattern(self) -> Pattern {
-        match self {
-            Self::AllReduce => Pattern::AllReduce,
-            Self::Reduce(root) => Pattern::Reduce(Rank(root.into())),
-            Self::Broadcast(root) => Pattern::Broadcast(Rank(root.into())),
-            Self::AllGather => Pattern::AllGather,
-            Self::ReduceScatter => Pattern::ReduceScatter,
-            Self::AllToAll => Pattern::AllToAll,
-            Self::Gather(root) => Pattern::Gather(Rank(root.into())),
-            Self::Scatter(root) => Pattern::Scatter(Rank(root.into())),
-        }
-    }
-}
-
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.pattern().name())?;
-        self.pattern().root().map_or(Ok(()), |root| write!(f, " with root {}", root.0))
-    }
-}
 
 /// Where a step reads or writes its chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -232,7 +195,7 @@ impl PlanBuilder {
 
     pub(super) fn claim<'a>(&self, plans: &'a [Plan]) -> Claim<'a> {
         Claim {
-            pattern: self.collective.pattern(),
+            collective: self.collective,
             plans,
             size: self.ranks,
             in_place: self.in_place,
@@ -242,7 +205,7 @@ impl PlanBuilder {
 
     /// Each rank's steps, if the plan is within every limit.
     pub(super) fn plans(&self) -> Result<Vec<Plan>, String> {
-        let (&Self { ranks, chunks, .. }, pattern) = (self, self.collective.pattern());
+        let &Self { collective, ranks, chunks, .. } = self;
         let lines = || self.steps.iter().flatten();
         let width = |line: &Line| line.chunks.1.saturating_sub(line.chunks.0);
         let work =
@@ -257,11 +220,11 @@ impl PlanBuilder {
                 format!("it has {ranks} ranks, but steps for {}", self.steps.len()),
             ),
             (
-                pattern.root().is_some_and(|root| root.index() >= ranks),
+                collective.root().is_some_and(|root| root.index() >= ranks),
                 format!("its root is not one of its {ranks} ranks"),
             ),
             (
-                chunks == 0 || pattern.has_blocks() && !chunks.is_multiple_of(ranks),
+                chunks == 0 || collective.has_blocks() && !chunks.is_multiple_of(ranks),
                 format!(
                     "its {chunks} chunks must be at least 1, and where there are blocks a multiple of the ranks"
                 ),

@@ -10,13 +10,14 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-pub use self::builder::{Collective, Place, PlanBuilder, Protocol};
+pub use self::builder::{Place, PlanBuilder, Protocol};
 use super::choice::{Levels, Preferences, Strategy};
 use super::plan::Plan;
-use super::recipe::{Pattern, Recipe};
+use super::recipe::Recipe;
 use super::selector::{self, Load, Request};
-use super::topology::{Seat, Topology};
+use super::topology::{Location, Topology};
 use super::verifier::{Claim, Transfer, verify};
+use crate::collective::Collective;
 use crate::error::{CollectiveError, Result};
 use crate::rank::Rank;
 use crate::signature::digest;
@@ -102,9 +103,9 @@ impl ExecutionPlan {
         hosts: usize,
     ) -> Result<Self> {
         PlanBuilder::new(strategy, collective, ranks, ranks).plans().map_err(refuse)?;
-        let (pattern, per_host) = (collective.pattern(), ranks.div_ceil(hosts.max(1)));
-        let whole = Strategy::of(pattern, strategy).map_err(refuse)?;
-        let place = |rank| Seat {
+        let per_host = ranks.div_ceil(hosts.max(1));
+        let whole = Strategy::of(collective, strategy).map_err(refuse)?;
+        let place = |rank| Location {
             machine: rank / per_host,
             host: rank / per_host,
             process: rank,
@@ -114,9 +115,9 @@ impl ExecutionPlan {
         let levels = Levels { whole, ..Levels::default() };
         let wishes =
             Preferences { all_reduce: levels, reduce: levels, broadcast: levels, blocks: levels };
-        let request = Request { pattern, bytes: 1 << 20, single_step: false, is_even: true };
+        let request = Request { collective, bytes: 1 << 20, single_step: false, is_even: true };
         let recipe =
-            Recipe { pattern, algorithm: selector::built_in(request, &topology, &wishes).0 };
+            Recipe { collective, algorithm: selector::built_in(request, &topology, &wishes).0 };
         PlanBuilder::of(
             strategy,
             collective,
@@ -167,13 +168,9 @@ impl ExecutionPlan {
             .transfers
     }
 
-    pub(super) fn pattern(&self) -> Pattern {
-        self.collective().pattern()
-    }
-
     #[inline]
     pub(super) fn covers(&self, request: Request) -> bool {
-        request.pattern == self.pattern()
+        request.collective == self.collective()
             && request.is_even
             && self.sizes().contains(&(request.bytes as u64))
     }
@@ -207,7 +204,7 @@ impl fmt::Debug for ExecutionPlan {
 impl fmt::Display for ExecutionPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {} on {} ranks", self.name(), self.collective(), self.ranks())?;
-        if self.pattern().has_blocks() {
+        if self.collective().has_blocks() {
             f.write_str(" in equal blocks")?;
         }
         match self.sizes().into_inner() {

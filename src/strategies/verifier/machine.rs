@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use super::Claim;
 use super::symbol::{Ranks, Symbol};
+use crate::collective::Collective;
 use crate::rank::Rank;
-use crate::strategies::{Operand, Pattern, Span};
+use crate::strategies::{Operand, Span};
 
 /// One that has not come back.
 pub struct Loan {
@@ -32,9 +33,11 @@ pub struct Machine {
 impl Machine {
     pub fn new(claim: &Claim, rank: Rank) -> Self {
         let is_server = rank.index() >= claim.size;
-        let has_input = |chunk: usize| match claim.pattern {
-            Pattern::AllGather | Pattern::Gather(_) => chunk / claim.per_block() == rank.index(),
-            Pattern::Broadcast(root) | Pattern::Scatter(root) => rank == root,
+        let has_input = |chunk: usize| match claim.collective {
+            Collective::AllGather | Collective::Gather(_) => {
+                chunk / claim.per_block() == rank.index()
+            }
+            Collective::Broadcast(root) | Collective::Scatter(root) => rank == root.into(),
             _ => !is_server,
         };
         let own = Symbol::term(rank, 0);

@@ -13,12 +13,12 @@ use std::collections::{HashMap, VecDeque};
 use self::machine::Machine;
 use self::symbol::{Ranks, Symbol};
 use super::plan::{Operand, Plan, Span, Step, WINDOW};
-use super::recipe::Pattern;
+use crate::collective::Collective;
 use crate::rank::Rank;
 
 #[derive(Clone, Copy)]
 pub struct Claim<'a> {
-    pub pattern: Pattern,
+    pub collective: Collective,
     /// Of the ranks, then of any aggregation servers.
     pub plans: &'a [Plan],
     pub size: usize,
@@ -96,7 +96,7 @@ impl Claim<'_> {
 
     /// Whether two spans are as long at every size, as what is written and read back must be.
     fn is_as_long(&self, a: Span, b: Span) -> bool {
-        let is_loose = self.is_loaded && self.pattern.has_blocks();
+        let is_loose = self.is_loaded && self.collective.has_blocks();
         a == b
             || is_loose
                 && a.count == b.count
@@ -152,7 +152,7 @@ impl<'a> Run<'a> {
         let span = step.span;
         if span.start.saturating_add(span.count) > plan.chunks || span.count > plan.widest {
             return Err(format!("{span} is out of bounds: there are {} chunks", plan.chunks));
-        } else if span.count > 1 && self.claim.pattern.has_blocks() {
+        } else if span.count > 1 && self.claim.collective.has_blocks() {
             return Err(format!(
                 "{span} is too wide: where there are blocks, a step takes one chunk"
             ));
@@ -204,7 +204,7 @@ impl<'a> Run<'a> {
     }
 
     fn execute(&mut self, rank: Rank, step: &Step) -> Result<(), String> {
-        let Claim { size, pattern, is_loaded, .. } = self.claim;
+        let Claim { size, collective, is_loaded, .. } = self.claim;
         let machine = &mut self.machines[rank.index()];
         let arrivals =
             step.sources.iter().filter_map(|it| self.queues.get(&(it.peer()?, rank))?.front());
@@ -220,7 +220,7 @@ impl<'a> Run<'a> {
         let is_sum = terms.len() > 1 && !result.is_empty();
         let completes = step.completes
             || is_loaded
-                && pattern.reduces()
+                && collective.reduces()
                 && is_sum
                 && result.iter().any(|it| it.missing(size).is_none());
         if completes {
@@ -267,8 +267,8 @@ impl<'a> Run<'a> {
         };
         // Chunks differ in length, so both ends must name the same ones. Our own all-to-all names a
         // block after the other rank.
-        let is_as_long = match self.claim.pattern {
-            Pattern::AllToAll if !self.claim.is_loaded => {
+        let is_as_long = match self.claim.collective {
+            Collective::AllToAll if !self.claim.is_loaded && step.span != Span::SIGNAL => {
                 (message.span.start, step.span.start) == (rank.index(), peer.index())
             }
             _ => self.claim.is_as_long(message.span, step.span),

@@ -3,8 +3,8 @@
 use super::Claim;
 use super::machine::Machine;
 use super::symbol::Symbol;
+use crate::collective::Collective;
 use crate::rank::Rank;
-use crate::strategies::Pattern;
 
 enum Expected {
     /// The sum of this chunk over all ranks.
@@ -16,15 +16,15 @@ enum Expected {
 fn expected(claim: &Claim, rank: Rank, chunk: usize) -> Expected {
     let (owner, within) =
         (Rank::new(chunk / claim.per_block() % claim.size), chunk % claim.per_block());
-    match claim.pattern {
-        Pattern::AllReduce => Expected::Total,
-        Pattern::Reduce(root) if rank == root => Expected::Total,
-        Pattern::ReduceScatter if rank == owner => Expected::Total,
-        Pattern::Broadcast(root) => Expected::Term(root, chunk),
-        Pattern::Scatter(root) if rank == owner => Expected::Term(root, chunk),
-        Pattern::Gather(root) if rank == root => Expected::Term(owner, chunk),
-        Pattern::AllGather => Expected::Term(owner, chunk),
-        Pattern::AllToAll => Expected::Term(owner, rank.index() * claim.per_block() + within),
+    match claim.collective {
+        Collective::AllReduce => Expected::Total,
+        Collective::Reduce(root) if rank == root.into() => Expected::Total,
+        Collective::ReduceScatter if rank == owner => Expected::Total,
+        Collective::Broadcast(root) => Expected::Term(root.into(), chunk),
+        Collective::Scatter(root) if rank == owner => Expected::Term(root.into(), chunk),
+        Collective::Gather(root) if rank == root.into() => Expected::Term(owner, chunk),
+        Collective::AllGather => Expected::Term(owner, chunk),
+        Collective::AllToAll => Expected::Term(owner, rank.index() * claim.per_block() + within),
         _ => Expected::Untouched,
     }
 }
@@ -44,7 +44,8 @@ pub fn check(claim: &Claim, machines: &[Machine]) -> Result<(), String> {
                     .then(|| format!("is not chunk {at} of {from}")),
                 (Expected::Total, Some(symbol)) => {
                     symbol.shortfall(chunk, claim.size).or_else(|| {
-                        let differs = claim.pattern == Pattern::AllReduce && Some(symbol) != first;
+                        let differs =
+                            claim.collective == Collective::AllReduce && Some(symbol) != first;
                         differs.then(|| {
                             "is summed in another order than on rank 0, so floats would differ"
                                 .into()

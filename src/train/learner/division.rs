@@ -43,7 +43,7 @@ pub fn divide<M: LearnerModel>(
     let own = given.to_device(device);
     let passes = comm.all_gather_value(&loader::next_pass_of_part(&*given))?;
     if passes[comm.rank()] != passes[0] {
-        return Err(comm.invalid(
+        return Err(comm.endpoint.invalid(
             "its training loader is not at the epoch of rank 0's: each pass over a loader from \
              `Sharding` is an epoch, so all ranks must make the same",
         ));
@@ -56,7 +56,7 @@ pub fn divide<M: LearnerModel>(
     let model = replica::unshare(model);
     let all = comm.all_gather_value(&Findings::of(&*given, &model, device))?;
     if all[comm.rank()].has_other_data_than(&all[0]) {
-        return Err(comm.invalid(
+        return Err(comm.endpoint.invalid(
             "its training loader has other data than rank 0's: pass one over the whole set, or \
              make it with `Sharding::build_loader`",
         ));
@@ -83,7 +83,7 @@ fn are_in_step(comm: &Communicator, all: &[Findings]) -> bool {
         return false;
     }
     // Threads that share one loader each get another shuffle from it, if it shuffles.
-    let process = |rank: usize| comm.topology().place(Rank::new(rank)).process;
+    let process = |rank: usize| comm.endpoint.topology().location(Rank::new(rank)).process;
     let loaders: HashSet<_> =
         all.iter().enumerate().map(|(rank, it)| (process(rank), it.address)).collect();
     loaders.len() == all.len() || has_fixed_targets && all[0].has_varied_targets()

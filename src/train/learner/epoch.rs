@@ -14,7 +14,8 @@ use super::outputs::{self, Portable};
 use super::replica::Replica;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
-use crate::signature::{Collective, Signature};
+use crate::group::values;
+use crate::signature::{Purpose, Signature};
 use crate::train::round::Accumulation;
 use crate::train::step::Step;
 use crate::train::weighting;
@@ -87,7 +88,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
             let Replica { parallel, model, .. } = &mut self.replica;
             let mut step = open.take().unwrap_or_else(|| parallel.open(model, Accumulation::Sum));
             let (mut own, mut samples, mut weight) = (None, 0, 0.0);
-            let before = self.comm.activity();
+            let before = self.comm.endpoint.activity();
             if let Some((batch, count, _)) = batches.next() {
                 let output;
                 (output, weight) =
@@ -95,7 +96,9 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 (own, samples) = (Some(output), count);
             }
             // Only the first batch can be dropped, as nothing has been learnt or logged yet.
-            if let Some(range) = data.fallback.take().filter(|_| self.comm.activity() != before) {
+            if let Some(range) =
+                data.fallback.take().filter(|_| self.comm.endpoint.activity() != before)
+            {
                 step.layout.statistics.write(model, step.before);
                 *data = Division::of_part(range);
                 return self.train(data, epoch);
@@ -153,7 +156,10 @@ impl<M: LearnerModel> Epochs<'_, M> {
         weight: f64,
     ) -> Result<Vec<Share>> {
         if !(0.0..f64::INFINITY).contains(&weight) {
-            return Err(self.comm.invalid(format!("it gives its batch the weight {weight}")));
+            return Err(self
+                .comm
+                .endpoint
+                .invalid(format!("it gives its batch the weight {weight}")));
         }
         let most_elements = match self.shares_outputs {
             None => MOST_SHARED_ELEMENTS / self.comm.size(),
@@ -162,16 +168,16 @@ impl<M: LearnerModel> Epochs<'_, M> {
         let output = match own.filter(|_| self.shares_outputs != Some(false)) {
             Some(own) => Portable::of(&own.item, most_elements).map_err(|cause| {
                 let action = format!("read the output of rank {}", self.comm.rank());
-                self.comm.abort(CollectiveError::system(action, cause))
+                self.comm.endpoint.fail(CollectiveError::library(action, cause))
             })?,
             None => None,
         };
         let is_interrupted = self.components.interrupter.should_stop();
         let own = Share { samples, weight, is_interrupted, output };
-        let all = self.comm.share(Signature::new(Collective::RollCall), &own)?;
+        let all = values::all_gather(&self.comm.endpoint, Signature::new(Purpose::RollCall), &own)?;
         let has_output = |share: &Share| share.samples == 0 || share.output.is_some();
         if !*self.shares_outputs.get_or_insert(all.iter().all(has_output)) && self.is_muted {
-            return Err(self.comm.invalid(
+            return Err(self.comm.endpoint.invalid(
                 "it has a metric logger of its own, which would get figures of its batches alone: \
                  call `with_metric_logger` on rank 0 only",
             ));

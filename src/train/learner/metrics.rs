@@ -99,7 +99,7 @@ impl GroupMetrics {
     /// Fails if checkpointing or early stopping has asked for a figure that there is not.
     pub fn check_reads(&self, comm: &Communicator) -> Result<()> {
         let misread = self.0.lock().misread.take();
-        misread.map_or(Ok(()), |name| Err(comm.invalid(refusal(&name))))
+        misread.map_or(Ok(()), |name| Err(comm.endpoint.invalid(refusal(&name))))
     }
 }
 

@@ -60,7 +60,10 @@ impl<M: LearnerModel> Epochs<'_, M> {
         let mut train = division::divide(self.comm, &self.replica.model, train, device)?;
         let (given, valid) = (&*valid, valid.to_device(&self.device));
         if loader::next_pass_of_part(given).is_some() {
-            return Err(self.comm.invalid("its validation loader is a part: pass the whole one"));
+            return Err(self
+                .comm
+                .endpoint
+                .invalid("its validation loader is a part: pass the whole one"));
         }
         // This fails unless the ranks agree on the length.
         Sharding::new(self.comm, valid.num_items(), 0)?;
@@ -70,6 +73,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         {
             return Err(self
                 .comm
+                .endpoint
                 .invalid(format!("it starts at epoch {first}, but rank {rank} does not")));
         }
         for epoch in first..=last {

@@ -58,7 +58,7 @@ impl Guard {
         }
         let all = self.comm.all_gather_value(&self.report(model, update))?;
         if let Some((rank, reason)) = objection(&all) {
-            return Err(self.comm.abort(CollectiveError::InvalidCall { rank, reason }));
+            return Err(self.comm.endpoint.fail(CollectiveError::InvalidCall { rank, reason }));
         }
         // A loop that changes its weights in every step is checked as seldom as any other.
         self.changes = if all.iter().any(|it| it.has_changed) { self.changes + 1 } else { 0 };
@@ -96,7 +96,7 @@ impl Guard {
                 Finding::Elementwise(updates) => updates,
                 Finding::Random => Vec::new(),
                 Finding::NotElementwise => {
-                    return Err(self.comm.invalid(format!(
+                    return Err(self.comm.endpoint.invalid(format!(
                         "the optimizer of `{}` does not treat each element alone, so it cannot be \
                          sharded: step it unsharded, and clip with `DataParallel::with_max_norm`",
                         paths[at]
@@ -107,7 +107,7 @@ impl Guard {
         let first = self.comm.broadcast_value(Some(&own), 0)?;
         let differs = |(own, first)| !elementwise::are_alike(own, first);
         if let Some(index) = own.iter().zip(&first).position(differs) {
-            return Err(self.comm.invalid(format!(
+            return Err(self.comm.endpoint.invalid(format!(
                 "its optimizer for `{}` is not that of rank 0; take a group's ids from the model \
                  that `DataParallel::new` returns",
                 paths[positions[index]]

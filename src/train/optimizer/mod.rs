@@ -112,7 +112,9 @@ impl ShardedOptimizer {
         }
         if let Some(loaded) = self.loaded.take() {
             let record = records::from_file(loaded, &self.parameters).map_err(|error| {
-                self.comm.abort(CollectiveError::system("load the optimizer's state", error))
+                self.comm
+                    .endpoint
+                    .fail(CollectiveError::library("load the optimizer's state", error))
             })?;
             self.shares = self.shares.clone().load_record(record);
         }
@@ -150,7 +152,7 @@ impl ShardedOptimizer {
         let bytes = self.loaded.clone().map_or_else(current, Ok);
         bytes
             .and_then(|bytes| OptimizerRecord::from_bytes(bytes)?.save(&path))
-            .map_err(|error| CollectiveError::system(format!("write {}", path.display()), error))
+            .map_err(|error| CollectiveError::library(format!("write {}", path.display()), error))
     }
 
     /// Reads what [`save`](Self::save) wrote in a group of the same size.
@@ -158,10 +160,12 @@ impl ShardedOptimizer {
         let path = self.file(path.as_ref());
         let action =
             format!("read {}, which only a group of {} writes", path.display(), self.comm.size());
-        let (steps, loaded) = OptimizerRecord::load(&path)
+        // Burn's own errors do not keep the kind.
+        let file = std::fs::read(&path).map_err(|error| CollectiveError::system(&action, error))?;
+        let (steps, loaded) = OptimizerRecord::from_bytes(Bytes::from_bytes_vec(file))
             .and_then(OptimizerRecord::into_bytes)
             .and_then(|bytes| Ok((records::steps_of_file(bytes.clone())?, bytes)))
-            .map_err(|error| CollectiveError::system(action, error))?;
+            .map_err(|error| CollectiveError::library(action, error))?;
         Ok(Self { loaded: Some(loaded), steps, ..self })
     }
 

@@ -7,8 +7,9 @@ use std::collections::HashMap;
 use std::fmt;
 
 use super::format::{Buffer, File};
+use crate::collective::Collective;
 use crate::strategies::loaded::builder::{MOST_CHUNKS, MOST_SCRATCH};
-use crate::strategies::loaded::{Collective, Place, PlanBuilder, Protocol};
+use crate::strategies::loaded::{Place, PlanBuilder, Protocol};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Location {

@@ -1,0 +1,182 @@
+//! When a waiting rank gives up, and which error it gives.
+
+use std::time::{Duration, Instant};
+
+use super::links::Failure;
+use crate::error::{CollectiveError, Result};
+use crate::health::{CallNumber, Health, Notice, REPORT_PERIOD, mismatch};
+use crate::link::LinkError;
+use crate::rank::Rank;
+use crate::signature::Signature;
+
+/// Until then a rank stays on its core: waking from sleep takes some 50 us on a virtual machine.
+pub const YIELD_FOR: Duration = Duration::from_millis(1);
+/// Bounds how late a sleeper notices a fault.
+pub const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+const FIRST_REPORT: Duration = Duration::from_millis(100);
+const FIRST_WARNING: Duration = Duration::from_secs(60);
+/// How long a rank whose link broke waits to hear the cause, before it blames its neighbour.
+const WAIT_FOR_CAUSE: Duration = Duration::from_millis(600);
+
+/// What a waiting rank needs in order to know when to stop.
+pub(crate) struct WaitContext<'a> {
+    pub rank: Rank,
+    pub health: &'a Health,
+    /// The number of a collective call; `None` for other waits, such as sends and receives.
+    pub call: Option<CallNumber>,
+    pub timeout: Duration,
+    /// How many times to poll before yielding the core.
+    pub spins: u32,
+    pub is_timed: bool,
+}
+
+impl WaitContext<'_> {
+    #[inline]
+    pub fn failure(&self) -> Option<CollectiveError> {
+        match self.call {
+            Some(call) => self.health.failure(call),
+            None => self.health.fault(),
+        }
+    }
+
+    pub(super) fn report(&self, signature: Signature, awaited: Rank) {
+        // No rank has a call number 0, so a send or a receive is compared with nothing.
+        let call = self.call.unwrap_or(0);
+        self.health.publish(Notice::Waiting { rank: self.rank, call, signature, awaited });
+    }
+
+    /// Turns what a link saw into the error that names the real cause.
+    #[cold]
+    pub(super) fn diagnose(&self, (peer, error): Failure, signature: Signature) -> CollectiveError {
+        let suspicion = match error {
+            LinkError::Broken(cause) => CollectiveError::Lost { rank: peer.index(), cause },
+            LinkError::Unexpected(theirs) => {
+                let differs = theirs.signature != signature;
+                let error = mismatch((self.rank, signature), (peer, theirs.signature));
+                match self.call.map(|call| (call, theirs.call.wrapping_sub(call as u32) as i32)) {
+                    Some((call, lead)) if lead != 0 || !differs => {
+                        // The first mismatch was in an earlier call, which one of the two has on record.
+                        let their_call = call.saturating_add_signed(lead.into());
+                        self.health.compare(their_call, (peer, theirs.signature));
+                        self.health.replay(self.rank, peer);
+                        let calls = ["one series of collectives", "another"].map(String::from);
+                        let ranks = [peer.index(), self.rank.index()];
+                        if differs { error } else { CollectiveError::Mismatch { ranks, calls } }
+                    }
+                    _ => return error,
+                }
+            }
+        };
+        self.root_cause(Some(peer), suspicion)
+    }
+
+    /// Waits a moment for news of the real cause, and falls back to `suspicion`.
+    pub fn root_cause(&self, peer: Option<Rank>, suspicion: CollectiveError) -> CollectiveError {
+        let deadline = Instant::now() + WAIT_FOR_CAUSE;
+        loop {
+            let departure = || self.health.departure(peer?).filter(|_| self.call.is_none());
+            match self.failure().or_else(departure) {
+                Some(error) => return error,
+                None if Instant::now() > deadline => return suspicion,
+                None => std::thread::sleep(Duration::from_millis(2)),
+            }
+        }
+    }
+}
+
+/// Times one wait.
+pub struct Watchdog {
+    since: Instant,
+    next_report: Duration,
+    next_warning: Duration,
+}
+
+impl Watchdog {
+    pub fn start() -> Self {
+        Self { since: Instant::now(), next_report: FIRST_REPORT, next_warning: FIRST_WARNING }
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.since.elapsed()
+    }
+
+    /// Fails if the wait for `peer` is pointless or too long. Otherwise tells the group of it from
+    /// time to time, and after a minute the user.
+    pub fn check(&mut self, context: &WaitContext, signature: Signature, peer: Rank) -> Result<()> {
+        if let Some(error) = context.failure() {
+            return Err(error);
+        }
+        let waited = self.waited();
+        let straggler = || context.health.straggler(peer, self.since);
+        if waited >= context.timeout {
+            let straggler = straggler();
+            let cause = format!(
+                "waiting for {straggler} in {signature}; raise BURN_CCL_TIMEOUT if that rank is \
+                 only busy"
+            );
+            return Err(self.timeout(context, signature, straggler, cause));
+        }
+        if waited >= self.next_report {
+            self.next_report = waited + waited.min(REPORT_PERIOD);
+            context.report(signature, peer);
+        }
+        if waited >= self.next_warning {
+            self.next_warning *= 2;
+            let (rank, seconds, straggler) = (context.rank, waited.as_secs(), straggler());
+            tracing::warn!("{rank} has waited {seconds} s for {straggler} in {signature}");
+            eprintln!("burn-ccl: {rank} has waited {seconds} s for {straggler} in {signature}");
+        }
+        Ok(())
+    }
+
+    fn timeout(
+        &self,
+        context: &WaitContext,
+        signature: Signature,
+        rank: Rank,
+        cause: String,
+    ) -> CollectiveError {
+        CollectiveError::Timeout {
+            rank: rank.index(),
+            call: signature.to_string(),
+            seconds: context.timeout.as_secs_f64(),
+            cause,
+            others: context.health.who_waits(self.since),
+        }
+    }
+}
+
+/// A wait for something that cannot wake a sleeper, and so is polled.
+pub(crate) struct Poller<'a> {
+    context: WaitContext<'a>,
+    signature: Signature,
+    watchdog: Watchdog,
+}
+
+impl<'a> Poller<'a> {
+    pub fn new(context: WaitContext<'a>, signature: Signature) -> Self {
+        Self { context, signature, watchdog: Watchdog::start() }
+    }
+
+    /// Pauses between two polls. Without a `peer`, the wait is for a GPU vendor's library, which
+    /// cannot say whom it waits for.
+    pub fn pause(&mut self, peer: Option<Rank>) -> Result<()> {
+        let Self { context, signature, watchdog } = self;
+        let waited = watchdog.waited();
+        if waited < 20 * YIELD_FOR {
+            std::thread::yield_now();
+        } else {
+            // Noticing the end 1% late costs less than keeping a core busy.
+            std::thread::sleep(LONGEST_SLEEP.min(waited / 100));
+        }
+        if let Some(peer) = peer {
+            return watchdog.check(context, *signature, peer);
+        } else if let Some(error) = context.failure() {
+            return Err(error);
+        } else if waited >= context.timeout {
+            let cause = format!("waiting for NCCL on {} in {signature}", context.rank);
+            return Err(watchdog.timeout(context, *signature, context.rank, cause));
+        }
+        Ok(())
+    }
+}

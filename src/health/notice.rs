@@ -1,0 +1,42 @@
+//! What the processes of a group tell each other, apart from the data.
+
+use serde::{Deserialize, Serialize};
+
+use super::activity::Activity;
+use super::recorder::CallNumber;
+use super::wire_error::WireError;
+use crate::error::CollectiveError;
+use crate::rank::Rank;
+use crate::signature::Signature;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    /// No call from `from` on can succeed. Slower ranks may still complete earlier ones.
+    Fault {
+        from: CallNumber,
+        #[serde(with = "WireError")]
+        error: CollectiveError,
+    },
+    /// A rank has left in good order.
+    Left { rank: Rank, calls: CallNumber },
+    /// A rank has been waiting for a while. Ranks in different calls may never exchange a message,
+    /// so this is how they find out.
+    Waiting { rank: Rank, call: CallNumber, signature: Signature, awaited: Rank },
+    /// A rank votes for a [ballot](super::ballot) before it makes this call.
+    Vote { rank: Rank, call: CallNumber },
+    /// Some rank has begun this call without voting.
+    Veto { call: CallNumber },
+    /// A process waits to be admitted.
+    NewcomerWaiting,
+    /// Somebody asks what the ranks are doing.
+    Inquiry,
+    /// One process's answer, which goes no further than the orchestrator.
+    Activities(Vec<Activity>),
+}
+
+impl Notice {
+    /// Nobody knows which call a dead rank had reached, so none can go on.
+    pub fn lost(rank: Rank, cause: String) -> Self {
+        Self::Fault { from: 0, error: CollectiveError::Lost { rank: rank.index(), cause } }
+    }
+}
