@@ -4,9 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
 
-use super::ExecutionPlan;
 use crate::collective::Collective;
-use crate::error::Result;
 use crate::rank::Rank;
 use crate::strategies::verifier::Claim;
 use crate::strategies::{Operand, Plan, Span, Step};
@@ -60,7 +58,7 @@ struct Line {
     to: Vec<Place>,
 }
 
-/// Writes an [`ExecutionPlan`].
+/// Writes an [`ExecutionPlan`](super::ExecutionPlan).
 ///
 /// The data is cut into equal chunks. Where the collective has blocks, the chunks are those of the
 /// whole, block after block. Each rank runs its steps in order, and a link holds two messages.
@@ -161,11 +159,6 @@ impl PlanBuilder {
     pub fn protocol(&mut self, protocol: Protocol) -> &mut Self {
         self.protocol = protocol;
         self
-    }
-
-    /// Proves the plan right, or says at which rank, step and chunk it is wrong.
-    pub fn build(&self) -> Result<ExecutionPlan> {
-        ExecutionPlan::prove(self.clone())
     }
 
     pub(super) fn of(name: &str, collective: Collective, plans: &[Plan]) -> Self {

@@ -2,66 +2,23 @@
 
 mod builder;
 mod mscclpp;
-
-use std::fmt;
-use std::ops::RangeInclusive;
-use std::sync::Arc;
+mod proved;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 pub use self::builder::{Place, PlanBuilder, Protocol};
+pub use self::proved::ExecutionPlan;
+use self::proved::refuse;
 use super::choice::{Levels, Preferences, Strategy};
-use super::plan::Plan;
 use super::recipe::Recipe;
-use super::selector::{self, Load, Request};
+use super::selector::{self, Request};
 use super::topology::{Location, Topology};
-use super::verifier::{Claim, Transfer, verify};
 use crate::collective::Collective;
-use crate::error::{CollectiveError, Result};
+use crate::error::Result;
 use crate::rank::Rank;
-use crate::signature::digest;
-
-/// An algorithm for one collective and one number of ranks, which has been proved right.
-///
-/// Run it with [`Communicator::executor`](crate::Communicator::executor), or let `Auto` choose it
-/// with [`CollectiveConfig::with_plan`](crate::CollectiveConfig::with_plan).
-#[derive(Clone)]
-pub struct ExecutionPlan(Arc<Proved>);
-
-struct Proved {
-    source: PlanBuilder,
-    plans: Vec<Plan>,
-    is_single_step: bool,
-    load: Load,
-    digest: u64,
-}
-
-fn refuse(reason: impl ToString) -> CollectiveError {
-    CollectiveError::Plan(reason.to_string())
-}
 
 impl ExecutionPlan {
-    fn prove(source: PlanBuilder) -> Result<Self> {
-        let mut plans = source.plans().map_err(refuse)?;
-        let proof = verify(source.claim(&plans)).map_err(refuse)?;
-        proof
-            .completions
-            .iter()
-            .for_each(|&(rank, step)| plans[rank.index()].steps[step].completes = true);
-        let digest = digest(
-            serde_json::to_vec(&source).expect("it is plain data").into_iter().map(u64::from),
-        );
-        let load = Load::of(&plans, proof.hops);
-        Ok(Self(Arc::new(Proved {
-            source,
-            plans,
-            is_single_step: proof.is_single_step,
-            load,
-            digest,
-        })))
-    }
-
     /// Reads and proves a plan in the format that [`to_json`](Self::to_json) writes, or in that of
     /// MSCCL++. A plan that is wrong is refused with the rank, step and chunk at fault.
     pub fn from_json(text: &str) -> Result<Self> {
@@ -87,11 +44,6 @@ impl ExecutionPlan {
                 "this is no plan: it has neither our `version` nor the `gpus` of MSCCL++",
             )),
         }
-    }
-
-    /// The plan as a versioned document, with a step on each line.
-    pub fn to_json(&self) -> String {
-        self.0.source.to_json()
     }
 
     /// One of our own strategies, by the name that `burn-ccl perf` takes, for `ranks` in equal
@@ -124,92 +76,5 @@ impl ExecutionPlan {
             &Vec::from_iter(Rank::all(ranks).map(|rank| recipe.plan(&topology, rank))),
         )
         .build()
-    }
-
-    /// The same plan, with messages of another kind.
-    pub fn with_protocol(&self, protocol: Protocol) -> Result<Self> {
-        self.0.source.clone().protocol(protocol).build()
-    }
-
-    /// What traces and tuning tables call it.
-    pub fn name(&self) -> &str {
-        &self.0.source.name
-    }
-
-    /// What it computes.
-    pub fn collective(&self) -> Collective {
-        self.0.source.collective
-    }
-
-    /// How many ranks it is for.
-    pub fn ranks(&self) -> usize {
-        self.0.plans.len()
-    }
-
-    /// The least and the greatest size of a call, in bytes, with all blocks together.
-    pub fn sizes(&self) -> RangeInclusive<u64> {
-        self.0.source.min_bytes..=self.0.source.max_bytes
-    }
-
-    /// Whether input and output may be the same memory. If not, a call in place copies its input.
-    pub fn is_in_place(&self) -> bool {
-        self.0.source.in_place
-    }
-
-    /// How its data travels.
-    pub fn protocol(&self) -> Protocol {
-        self.0.source.protocol
-    }
-
-    /// Every message of the plan, for drawing it.
-    pub fn transfers(&self) -> Vec<Transfer> {
-        verify(Claim { in_place: false, ..self.0.source.claim(&self.0.plans) })
-            .expect("it has been proved")
-            .transfers
-    }
-
-    #[inline]
-    pub(super) fn covers(&self, request: Request) -> bool {
-        request.collective == self.collective()
-            && request.is_even
-            && self.sizes().contains(&(request.bytes as u64))
-    }
-
-    pub(super) fn is_single_step(&self) -> bool {
-        self.0.is_single_step
-    }
-
-    pub(super) fn load_on_links(&self) -> Load {
-        self.0.load
-    }
-
-    pub(super) fn steps_of(&self, rank: Rank) -> &Plan {
-        &self.0.plans[rank.index()]
-    }
-}
-
-impl PartialEq for ExecutionPlan {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.digest == other.0.digest
-    }
-}
-
-/// Ranks compare their plans by this.
-impl fmt::Debug for ExecutionPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} ({:016x})", self.name(), self.0.digest)
-    }
-}
-
-impl fmt::Display for ExecutionPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {} on {} ranks", self.name(), self.collective(), self.ranks())?;
-        if self.collective().has_blocks() {
-            f.write_str(" in equal blocks")?;
-        }
-        match self.sizes().into_inner() {
-            (0, u64::MAX) => f.write_str(", of any size"),
-            (least, most) => write!(f, ", of {least} to {most} bytes"),
-        }
     }
 }

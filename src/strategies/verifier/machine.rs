@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Claim;
+use super::claim::Claim;
 use super::symbol::{Ranks, Symbol};
 use crate::collective::Collective;
 use crate::rank::Rank;

@@ -4,28 +4,19 @@
 //! links that hold [`WINDOW`] messages, so a plan that passes cannot deadlock on a real one. The
 //! executor's memory safety rests on what is checked here.
 
+mod claim;
 mod machine;
 mod outcome;
 mod symbol;
 
 use std::collections::{HashMap, VecDeque};
 
+pub use self::claim::Claim;
 use self::machine::Machine;
 use self::symbol::{Ranks, Symbol};
 use super::plan::{Operand, Plan, Span, Step, WINDOW};
 use crate::collective::Collective;
 use crate::rank::Rank;
-
-#[derive(Clone, Copy)]
-pub struct Claim<'a> {
-    pub collective: Collective,
-    /// Of the ranks, then of any aggregation servers.
-    pub plans: &'a [Plan],
-    pub size: usize,
-    pub in_place: bool,
-    /// A loaded plan runs on equal blocks only, and does not say which steps complete a sum.
-    pub is_loaded: bool,
-}
 
 /// What a run shows besides that the plan is right.
 #[derive(Default)]
@@ -86,22 +77,6 @@ pub fn verify(claim: Claim) -> Result<Proof, String> {
         run(true).map_err(|fault| format!("in place, {fault}"))?;
     }
     Ok(proof)
-}
-
-impl Claim<'_> {
-    /// How many chunks make up a rank's block.
-    fn per_block(&self) -> usize {
-        (self.plans[0].chunks / self.size).max(1)
-    }
-
-    /// Whether two spans are as long at every size, as what is written and read back must be.
-    fn is_as_long(&self, a: Span, b: Span) -> bool {
-        let is_loose = self.is_loaded && self.collective.has_blocks();
-        a == b
-            || is_loose
-                && a.count == b.count
-                && a.start % self.per_block() == b.start % self.per_block()
-    }
 }
 
 impl<'a> Run<'a> {

@@ -1,6 +1,6 @@
 //! What each rank must end with: the definition of each collective.
 
-use super::Claim;
+use super::claim::Claim;
 use super::machine::Machine;
 use super::symbol::Symbol;
 use crate::collective::Collective;

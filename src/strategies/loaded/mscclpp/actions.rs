@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Budget;
+use super::budget::Budget;
 use super::flow::{Flow, Location, Operand};
 use super::format::{Block, Buffer, Chunks, File, Operation, Pipeline, References};
 use super::parts::Position;

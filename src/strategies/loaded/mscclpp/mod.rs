@@ -5,6 +5,7 @@
 //! run speaks for all only if no two accesses race, so that is proved first.
 
 mod actions;
+mod budget;
 mod flow;
 mod format;
 mod ordering;
@@ -13,27 +14,13 @@ mod races;
 mod schedule;
 
 use self::actions::Action;
+use self::budget::Budget;
 use self::flow::Flow;
 use self::format::File;
 use self::parts::Position;
-use super::{ExecutionPlan, PlanBuilder, refuse};
+use super::builder::PlanBuilder;
+use super::proved::{ExecutionPlan, refuse};
 use crate::error::Result;
-
-/// Bounds the time that a file takes. The unit is a look at one entry of a vector clock.
-struct Budget(usize);
-
-impl Budget {
-    const WHOLE: Self = Self(u32::MAX as usize);
-    /// What it takes to translate and prove one operand.
-    const OPERAND: usize = 1 << 10;
-    /// What it takes to find something in a hash map.
-    const LOOKUP: usize = 1 << 7;
-
-    fn spend(&mut self, work: usize) -> Result<(), String> {
-        self.0 = self.0.checked_sub(work).ok_or("it is too large to be proved")?;
-        Ok(())
-    }
-}
 
 /// Thread blocks that share an operation may treat the parts of a chunk differently. So the plan is
 /// proved at each position within a chunk where one's part begins.

@@ -6,8 +6,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Budget;
 use super::actions::{Action, Counter};
+use super::budget::Budget;
 use super::format::File;
 use super::schedule::Event;
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::Budget;
 use super::actions::{Action, Thread};
+use super::budget::Budget;
 use super::flow::{Location, Operand};
 use super::format::{Buffer, File};
 use super::ordering::{Clock, Moment, Ordering};

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::Budget;
 use super::actions::{Action, Counter, Step, Thread};
+use super::budget::Budget;
 use super::format::File;
 
 /// One action, as it is run.
