@@ -5,17 +5,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{MmapMut, MmapRaw};
 use parking_lot::RwLock;
 
-use super::{MemoryFile, Segment};
+use super::MemoryFile;
 
 const STRIPE: u64 = 1 << 40;
 /// A multiple of every page size in use.
-const GRANULE: usize = 64 << 10;
+pub(super) const GRANULE: usize = 64 << 10;
 const SMALLEST_PAGE: usize = 4 << 10;
 
 pub(crate) struct Heap {
@@ -100,7 +99,7 @@ impl Heap {
         }
     }
 
-    fn allocate(&self, bytes: usize) -> io::Result<MmapRaw> {
+    pub(super) fn allocate(&self, bytes: usize) -> io::Result<MmapRaw> {
         let mut table = self.table.write();
         let mut offset = self.stripe;
         for (&taken, &length) in &table.by_offset {
@@ -123,7 +122,7 @@ impl Heap {
         Ok(map)
     }
 
-    fn free(&self, map: &MmapRaw) {
+    pub(super) fn free(&self, map: &MmapRaw) {
         let mut table = self.table.write();
         let Some(block) = table.by_address.remove(&map.as_ptr().addr()) else { return };
         let is_zeroed = self.file.discard(block.offset, block.bytes).is_ok();
@@ -161,35 +160,5 @@ impl Window {
             }
         };
         Ok(offsets.map(|offset| map.as_mut_ptr().wrapping_add((offset - stripe) as usize)))
-    }
-}
-
-/// Zeroed, page-aligned memory: on a host's heap, or private where no other process could use it.
-pub(crate) struct Allocation {
-    map: MmapRaw,
-    host: Option<Arc<Segment>>,
-}
-
-impl Allocation {
-    pub fn new(host: Option<&Arc<Segment>>, bytes: usize) -> io::Result<Self> {
-        let bytes =
-            bytes.max(1).checked_next_multiple_of(GRANULE).ok_or(io::ErrorKind::OutOfMemory)?;
-        let map = match host.and_then(|segment| segment.heap()) {
-            Some(heap) => heap.allocate(bytes)?,
-            None => MmapMut::map_anon(bytes)?.into(),
-        };
-        Ok(Self { map, host: host.cloned() })
-    }
-
-    pub fn start(&self) -> *mut u8 {
-        self.map.as_mut_ptr()
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if let Some(heap) = self.host.as_ref().and_then(|segment| segment.heap()) {
-            heap.free(&self.map);
-        }
     }
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use super::bell::Armed;
 use super::carrier::Carrier;
-use super::memory::{BodyCell, Memory};
+use super::memory::Memory;
 use super::peer::{Loan, Peer};
 use super::pool::Pool;
-use super::ring::{Head, INLINE, Ring};
+use super::ring::{BodyCell, Head, INLINE, Ring};
 use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
 use crate::rank::Rank;
 

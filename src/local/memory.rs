@@ -1,17 +1,13 @@
 //! What the link needs of the memory under it. That is a [`Segment`](super::Segment), or in tests a
 //! model whose every access loom sees.
 
-use std::cell::UnsafeCell;
 use std::io;
 
-use super::protocol::Word;
-use super::ring::{Body, Ring, Station};
+use super::ring::{Primitives, Ring, Station};
 use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
 
-pub(crate) trait Memory: Send + Sync + Sized {
-    type Word: Word;
-    type Body: BodyCell;
+pub(crate) trait Memory: Primitives + Send + Sync + Sized {
     /// What a link keeps in order to reach one peer's own memory.
     type Window: Default + Send;
 
@@ -58,22 +54,4 @@ pub(crate) trait Memory: Send + Sync + Sized {
     ///
     /// `lent` has a [`name`](Self::name), and no other thread of this process is using it.
     unsafe fn detach(&self, seat: usize, lent: *mut [u8]);
-}
-
-/// Holds the body of a cell, which its stamp guards.
-pub trait BodyCell {
-    fn for_reading(&self) -> *const Body;
-    fn for_writing(&self) -> *mut Body;
-}
-
-impl BodyCell for UnsafeCell<Body> {
-    #[inline(always)]
-    fn for_reading(&self) -> *const Body {
-        self.get()
-    }
-
-    #[inline(always)]
-    fn for_writing(&self) -> *mut Body {
-        self.get()
-    }
 }

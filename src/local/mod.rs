@@ -1,5 +1,6 @@
 //! Within a host: one link, over private memory for threads or a shared mapping for processes.
 
+mod allocation;
 mod bell;
 mod carrier;
 mod heap;
@@ -18,7 +19,7 @@ mod system;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
-pub(crate) use heap::Allocation;
+pub(crate) use allocation::Allocation;
 pub(crate) use link::LocalLink;
 pub(crate) use segment::Segment;
 pub(crate) use system::{MemoryFile, Neighbourhood, change_core, usable_cores};

@@ -1,30 +1,55 @@
 //! What the two ends of a link both see. All zeros are the state at the start.
 
+use std::cell::UnsafeCell;
+
 use crossbeam_utils::CachePadded;
 
 use super::bell::Bell;
-use super::memory::Memory;
-use super::protocol::{Borrowing, Closed, Turn};
+use super::protocol::{Borrowing, Closed, Turn, Word};
 use crate::link::{DEPTH, Envelope};
 
 /// The largest payload that travels in its cell.
 pub const INLINE: usize = 204;
 
+/// The types that shared state is made of: those of `std`, or in tests those of loom.
+pub trait Primitives {
+    type Word: Word;
+    type Body: BodyCell;
+}
+
+/// Holds the body of a cell, which its stamp guards.
+pub trait BodyCell {
+    fn for_reading(&self) -> *const Body;
+    fn for_writing(&self) -> *mut Body;
+}
+
+impl BodyCell for UnsafeCell<Body> {
+    #[inline(always)]
+    fn for_reading(&self) -> *const Body {
+        self.get()
+    }
+
+    #[inline(always)]
+    fn for_writing(&self) -> *mut Body {
+        self.get()
+    }
+}
+
 /// The messages from one rank to another.
 #[repr(C)]
-pub struct Ring<M: Memory> {
-    pub cells: [Cell<M>; DEPTH],
+pub struct Ring<P: Primitives> {
+    pub cells: [Cell<P>; DEPTH],
     /// How many messages the receiver is done with.
-    pub released: CachePadded<Turn<M::Word>>,
-    pub borrowing: CachePadded<Borrowing<M::Word>>,
+    pub released: CachePadded<Turn<P::Word>>,
+    pub borrowing: CachePadded<Borrowing<P::Word>>,
 }
 
 /// One message. A payload of up to 12 bytes shares a cache line with the stamp.
 #[repr(C, align(256))]
-pub struct Cell<M: Memory> {
+pub struct Cell<P: Primitives> {
     /// The message's number plus one, stored last.
-    pub stamp: Turn<M::Word>,
-    pub body: M::Body,
+    pub stamp: Turn<P::Word>,
+    pub body: P::Body,
 }
 
 #[repr(C)]
@@ -68,7 +93,7 @@ impl Head {
 
 /// What others need to know of a rank.
 #[repr(C, align(256))]
-pub struct Station<M: Memory> {
+pub struct Station<P: Primitives> {
     pub bell: Bell,
-    pub closed: Closed<M::Word>,
+    pub closed: Closed<P::Word>,
 }

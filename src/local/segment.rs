@@ -10,7 +10,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::heap::{Heap, Window};
 use super::memory::Memory;
-use super::ring::{Body, Cell, Ring, Station};
+use super::ring::{Body, Cell, Primitives, Ring, Station};
 use super::{FileHandle, MemoryFile, system};
 use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
@@ -109,9 +109,12 @@ impl Segment {
     }
 }
 
-impl Memory for Segment {
+impl Primitives for Segment {
     type Word = AtomicU32;
     type Body = UnsafeCell<Body>;
+}
+
+impl Memory for Segment {
     type Window = Window;
 
     fn ranks(&self) -> &[Rank] {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::Event;
+use super::event::Event;
 use crate::rank::Rank;
 use crate::signature::Signature;
 

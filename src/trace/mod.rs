@@ -1,18 +1,19 @@
 //! Counts a rank's calls, and reports each to a trace file and to `tracing`.
 
+mod event;
 mod file;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+pub(crate) use self::event::{Event, Track};
 use self::file::TraceFile;
 pub(crate) use self::file::flush_all;
 use crate::error::{CollectiveError, Result};
 use crate::rank::Rank;
-use crate::signature::Signature;
 
 /// What a rank's calls have come to. Calls that the library makes within others count too. What
 /// stays on a GPU, or goes through NCCL, is not among the bytes.
@@ -26,25 +27,6 @@ pub struct Totals {
     /// In calls, while [timing](crate::Communicator::start_timing) was on.
     pub time: Duration,
     /// The part of `time` that was spent waiting for other ranks.
-    pub waited: Duration,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Track {
-    /// A collective. Its other channels run beside channel 0.
-    Channel(usize),
-    Messages,
-}
-
-pub(crate) struct Event {
-    pub track: Track,
-    pub call: u64,
-    pub signature: Signature,
-    pub strategy: Arc<str>,
-    pub bytes: usize,
-    pub bytes_sent: u64,
-    pub start: Instant,
-    pub duration: Duration,
     pub waited: Duration,
 }
 

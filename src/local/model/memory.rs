@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::atomic::AtomicU32;
 
 use crate::link::{DEPTH, Queue};
-use crate::local::memory::{BodyCell, Memory};
-use crate::local::ring::{Body, Cell, Ring, Station};
+use crate::local::memory::Memory;
+use crate::local::ring::{Body, BodyCell, Cell, Primitives, Ring, Station};
 use crate::rank::Rank;
 
 const BUFFERS: usize = 4;
@@ -138,9 +138,12 @@ impl Model {
     }
 }
 
-impl Memory for Model {
+impl Primitives for Model {
     type Word = AtomicU32;
     type Body = Tracked<Body>;
+}
+
+impl Memory for Model {
     type Window = ();
 
     fn ranks(&self) -> &[Rank] {

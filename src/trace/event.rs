@@ -1,0 +1,25 @@
+//! What is recorded of one call.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::signature::Signature;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Track {
+    /// A collective. Its other channels run beside channel 0.
+    Channel(usize),
+    Messages,
+}
+
+pub(crate) struct Event {
+    pub track: Track,
+    pub call: u64,
+    pub signature: Signature,
+    pub strategy: Arc<str>,
+    pub bytes: usize,
+    pub bytes_sent: u64,
+    pub start: Instant,
+    pub duration: Duration,
+    pub waited: Duration,
+}
