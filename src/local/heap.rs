@@ -21,18 +21,18 @@ pub(crate) struct Heap {
     file: MemoryFile,
     stripe: u64,
     is_used: AtomicBool,
-    table: RwLock<Table>,
+    table: RwLock<Allocations>,
 }
 
 #[derive(Default)]
-struct Table {
-    by_address: BTreeMap<usize, Block>,
+struct Allocations {
+    by_address: BTreeMap<usize, FileRange>,
     /// The length of the range that is taken at each file offset.
     by_offset: BTreeMap<u64, usize>,
 }
 
 /// Where an allocation lies in the file.
-struct Block {
+struct FileRange {
     offset: u64,
     bytes: usize,
     /// The granules that are mapped privately, since another process may still write to the file.
@@ -40,12 +40,12 @@ struct Block {
 }
 
 impl Heap {
-    pub(super) fn file_bytes(seats: usize) -> u64 {
-        (seats as u64 + 1) * STRIPE
+    pub(super) fn file_bytes(rank_count: usize) -> u64 {
+        (rank_count as u64 + 1) * STRIPE
     }
 
-    pub(super) fn new(file: MemoryFile, seat: usize) -> Self {
-        let stripe = (seat as u64 + 1) * STRIPE;
+    pub(super) fn new(file: MemoryFile, position: usize) -> Self {
+        let stripe = (position as u64 + 1) * STRIPE;
         Self { file, stripe, is_used: AtomicBool::new(false), table: RwLock::default() }
     }
 
@@ -56,9 +56,9 @@ impl Heap {
             return None;
         }
         let table = self.table.read();
-        let (address, block) = table.by_address.range(..=start.addr()).next_back()?;
+        let (address, range) = table.by_address.range(..=start.addr()).next_back()?;
         let within = start.addr() - address;
-        (within + bytes <= block.bytes).then_some(block.offset + within as u64)
+        (within + bytes <= range.bytes).then_some(range.offset + within as u64)
     }
 
     /// Puts `lent` out of other processes' reach, at the same address and with the same values.
@@ -73,15 +73,15 @@ impl Heap {
         }
         let mut table = self.table.write();
         let before = table.by_address.range_mut(..=lent.addr()).next_back();
-        let (address, block) = before.expect("the memory lies in an allocation");
+        let (address, range) = before.expect("the memory lies in an allocation");
         let start = lent.addr() - address;
         let (base, end) = (lent.cast::<u8>().wrapping_sub(start), start + lent.len());
 
         for granule in start / GRANULE..end.div_ceil(GRANULE) {
             // A second mapping would discard the pages that have been copied.
-            if block.detached.insert(granule) {
+            if range.detached.insert(granule) {
                 let at = granule * GRANULE;
-                let offset = block.offset + at as u64;
+                let offset = range.offset + at as u64;
                 // SAFETY: the granule is part of the allocation, and maps the file at that offset.
                 let mapped = unsafe { self.file.map_privately(base.add(at), offset, GRANULE) };
                 if let Err(error) = mapped {
@@ -115,8 +115,8 @@ impl Heap {
         drop(MmapMut::map_anon(bytes)?);
         let map = self.file.map(offset, bytes)?;
         self.file.commit(offset, bytes)?;
-        let block = Block { offset, bytes, detached: BTreeSet::new() };
-        table.by_address.insert(map.as_ptr().addr(), block);
+        let range = FileRange { offset, bytes, detached: BTreeSet::new() };
+        table.by_address.insert(map.as_ptr().addr(), range);
         table.by_offset.insert(offset, bytes);
         self.is_used.store(true, Ordering::Relaxed);
         Ok(map)
@@ -124,39 +124,39 @@ impl Heap {
 
     pub(super) fn free(&self, map: &MmapRaw) {
         let mut table = self.table.write();
-        let Some(block) = table.by_address.remove(&map.as_ptr().addr()) else { return };
-        let is_zeroed = self.file.discard(block.offset, block.bytes).is_ok();
+        let Some(range) = table.by_address.remove(&map.as_ptr().addr()) else { return };
+        let is_zeroed = self.file.discard(range.offset, range.bytes).is_ok();
         // A range that may not stay zero stays taken.
-        if is_zeroed && block.detached.is_empty() {
-            table.by_offset.remove(&block.offset);
+        if is_zeroed && range.detached.is_empty() {
+            table.by_offset.remove(&range.offset);
         }
     }
 }
 
 /// One link's view of one peer's stripe.
 #[derive(Default)]
-pub(crate) struct Window(Option<(u64, MmapRaw)>);
+pub(crate) struct PeerMapping(Option<(u64, MmapRaw)>);
 
-impl Window {
+impl PeerMapping {
     /// The addresses of `bytes` at two file offsets that a peer named. Earlier ones become invalid.
-    pub(super) fn reach(
+    pub(super) fn import(
         &mut self,
         heap: &Heap,
-        seats: usize,
+        rank_count: usize,
         offsets: [u64; 2],
         bytes: usize,
     ) -> io::Result<[*mut u8; 2]> {
         let (low, high) = (offsets[0].min(offsets[1]), offsets[0].max(offsets[1]));
         let stripe = low / STRIPE * STRIPE;
         let end = (high - stripe).saturating_add(bytes as u64);
-        if stripe == 0 || stripe >= Heap::file_bytes(seats) || end > STRIPE {
+        if stripe == 0 || stripe >= Heap::file_bytes(rank_count) || end > STRIPE {
             return Err(io::Error::other("it named memory outside the shared heap"));
         }
         let map = match &mut self.0 {
             Some((start, map)) if *start == stripe && end <= map.len() as u64 => map,
-            window => {
+            mapping => {
                 let length = usize::try_from(end.next_power_of_two()).map_err(io::Error::other)?;
-                &mut window.insert((stripe, heap.file.map(stripe, length)?)).1
+                &mut mapping.insert((stripe, heap.file.map(stripe, length)?)).1
             }
         };
         Ok(offsets.map(|offset| map.as_mut_ptr().wrapping_add((offset - stripe) as usize)))

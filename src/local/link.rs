@@ -7,12 +7,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::bell::Armed;
-use super::carrier::Carrier;
-use super::memory::Memory;
-use super::peer::{Loan, Peer};
-use super::pool::Pool;
-use super::ring::{BodyCell, Head, INLINE, Ring};
+use super::delivery::Delivery;
+use super::event_count::Armed;
+use super::memory::LinkMemory;
+use super::peer::{Loan, PeerState};
+use super::pool::TilePool;
+use super::ring::{BodyCell, Header, INLINE, Ring};
 use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
 use crate::rank::Rank;
 
@@ -25,14 +25,14 @@ const SMALLEST_UNCOPIED: usize = 16 << 10;
 const BATCH: u32 = DEPTH as u32 / 2;
 const LARGEST_BATCHED: usize = 32 << 10;
 
-pub(crate) struct LocalLink<M: Memory> {
+pub(crate) struct LocalLink<M: LinkMemory> {
     memory: Arc<M>,
     queue: Queue,
-    seat: usize,
+    position: usize,
     /// Of every rank of the group that has one.
-    seats: Vec<usize>,
-    peers: Vec<Peer<M::Window>>,
-    pool: Pool,
+    positions: Vec<usize>,
+    peers: Vec<PeerState<M::PeerMapping>>,
+    pool: TilePool,
     /// The tile that the step under way writes for all its plain destinations.
     common_tile: Option<usize>,
     /// How many messages in flight point at the caller's memory.
@@ -42,25 +42,26 @@ pub(crate) struct LocalLink<M: Memory> {
 
 // SAFETY: the pointers lead into the shared memory, to the buffers of the call under way, or to a
 // peer's memory during one step.
-unsafe impl<M: Memory> Send for LocalLink<M> {}
+unsafe impl<M: LinkMemory> Send for LocalLink<M> {}
 
-impl<M: Memory> LocalLink<M> {
+impl<M: LinkMemory> LocalLink<M> {
     /// The end of `rank` for one channel of collectives, or for its messages to or from one `partner`.
     pub fn new(memory: Arc<M>, rank: Rank, queue: Queue, partner: Option<Rank>) -> Self {
-        let mut seats = vec![usize::MAX; memory.ranks().last().map_or(0, |last| last.index() + 1)];
-        for (seat, rank) in memory.ranks().iter().enumerate() {
-            seats[rank.index()] = seat;
+        let mut positions =
+            vec![usize::MAX; memory.ranks().last().map_or(0, |last| last.index() + 1)];
+        for (position, rank) in memory.ranks().iter().enumerate() {
+            positions[rank.index()] = position;
         }
-        let tiles = match partner.map(|partner| seats[partner.index()]) {
-            None => 0..memory.tiles_per_seat(),
-            Some(seat) => seat * DEPTH..(seat + 1) * DEPTH,
+        let tiles = match partner.map(|partner| positions[partner.index()]) {
+            None => 0..memory.tiles_per_rank(),
+            Some(position) => position * DEPTH..(position + 1) * DEPTH,
         };
         Self {
             queue,
-            seat: seats[rank.index()],
-            seats,
-            peers: memory.ranks().iter().map(|_| Peer::new()).collect(),
-            pool: Pool::new(tiles),
+            position: positions[rank.index()],
+            positions,
+            peers: memory.ranks().iter().map(|_| PeerState::new()).collect(),
+            pool: TilePool::new(tiles),
             common_tile: None,
             zero_copy: 0,
             armed: None,
@@ -68,59 +69,68 @@ impl<M: Memory> LocalLink<M> {
         }
     }
 
-    fn to(&self, seat: usize) -> &Ring<M> {
-        self.memory.ring(self.queue, self.seat, seat)
+    fn to(&self, position: usize) -> &Ring<M> {
+        self.memory.ring(self.queue, self.position, position)
     }
 
-    fn from(&self, seat: usize) -> &Ring<M> {
-        self.memory.ring(self.queue, seat, self.seat)
+    fn from(&self, position: usize) -> &Ring<M> {
+        self.memory.ring(self.queue, position, self.position)
     }
 
     /// Takes note that a peer has released the messages before number `released`, of which
-    /// only the bits that fit a [`Head`] count. Old news is ignored.
-    fn acknowledge(&mut self, seat: usize, released: u32) {
-        let peer = &mut self.peers[seat];
-        let newly = released.wrapping_sub(peer.released) % Head::COUNTS;
+    /// only the bits that fit a [`Header`] count. Old news is ignored.
+    fn acknowledge(&mut self, position: usize, released: u32) {
+        let peer = &mut self.peers[position];
+        let newly = released.wrapping_sub(peer.released) % Header::COUNTS;
         if newly > peer.sent.wrapping_sub(peer.released) {
             return;
         }
         for _ in 0..newly {
-            match peer.carriers[peer.released as usize % DEPTH] {
-                Carrier::Inline => {}
-                Carrier::Tile { index, .. } => self.pool.let_go(index),
-                Carrier::ZeroCopy(_) => self.zero_copy -= 1,
+            match peer.deliveries[peer.released as usize % DEPTH] {
+                Delivery::Inline => {}
+                Delivery::Tile { index, .. } => self.pool.drop_ref(index),
+                Delivery::ZeroCopy(_) => self.zero_copy -= 1,
             }
             peer.released = peer.released.wrapping_add(1);
         }
     }
 
     /// Whether `holds` of a peer, looking at its shared counter only if it does not seem to.
-    fn check(&mut self, seat: usize, holds: impl Fn(&Peer<M::Window>) -> bool) -> bool {
-        holds(&self.peers[seat]) || {
-            self.acknowledge(seat, self.to(seat).released.seen());
-            holds(&self.peers[seat])
+    fn poll(
+        &mut self,
+        position: usize,
+        holds: impl Fn(&PeerState<M::PeerMapping>) -> bool,
+    ) -> bool {
+        holds(&self.peers[position]) || {
+            self.acknowledge(position, self.to(position).released.observe());
+            holds(&self.peers[position])
         }
     }
 
     /// How the peers of this link would name the memory that `message` rests in.
-    fn places(&self, message: &Outgoing) -> Option<[u64; 2]> {
+    fn exported(&self, message: &Outgoing) -> Option<[u64; 2]> {
         let bytes = message.envelope.bytes as usize;
         let zero_copy = message
             .zero_copy
             .filter(|_| bytes >= SMALLEST_UNCOPIED || message.role == Role::Loan)?;
         let reply = if message.role == Role::Loan { zero_copy.reply } else { zero_copy.payload };
-        Some([self.memory.name(zero_copy.payload, bytes)?, self.memory.name(reply, bytes)?])
+        Some([self.memory.export(zero_copy.payload, bytes)?, self.memory.export(reply, bytes)?])
     }
 
     /// Starts to use a peer's own memory.
-    fn borrow(&mut self, seat: usize, places: [u64; 2], bytes: usize) -> LinkResult<[*mut u8; 2]> {
-        if !self.from(seat).borrowing.begin(&self.memory.station(seat).closed) {
+    fn borrow(
+        &mut self,
+        position: usize,
+        exported: [u64; 2],
+        bytes: usize,
+    ) -> LinkResult<[*mut u8; 2]> {
+        if !self.from(position).borrowing.begin(&self.memory.rank_state(position).closed) {
             return Err(withdrawn());
         }
-        let peer = &mut self.peers[seat];
+        let peer = &mut self.peers[position];
         peer.is_borrowed = true;
-        let reached = self.memory.reach(&mut peer.window, places, bytes);
-        reached.map_err(|error| LinkError::Broken(error.to_string()))
+        let imported = self.memory.import(&mut peer.mapping, exported, bytes);
+        imported.map_err(|error| LinkError::Broken(error.to_string()))
     }
 }
 
@@ -144,9 +154,9 @@ fn withdrawn() -> LinkError {
     LinkError::Broken("it has withdrawn from the call".into())
 }
 
-impl<M: Memory> Link for LocalLink<M> {
+impl<M: LinkMemory> Link for LocalLink<M> {
     fn has_room(&mut self, peer: Rank, role: Role) -> LinkResult<bool> {
-        Ok(role == Role::Reply || self.check(self.seats[peer.index()], Peer::has_room))
+        Ok(role == Role::Reply || self.poll(self.positions[peer.index()], PeerState::has_room))
     }
 
     unsafe fn arrived(
@@ -156,51 +166,52 @@ impl<M: Memory> Link for LocalLink<M> {
         expected: &Envelope,
         _: Option<*mut u8>,
     ) -> LinkResult<bool> {
-        let seat = self.seats[peer.index()];
+        let position = self.positions[peer.index()];
         if role == Role::Loan {
-            let &Loan { number, carrier, .. } =
-                self.peers[seat].loans.front().ok_or_else(garbled)?;
+            let &Loan { number, delivery, .. } =
+                self.peers[position].loans.front().ok_or_else(garbled)?;
             // A reply that goes straight to the caller's memory is not needed until the call ends.
-            let is_back = |peer: &Peer<_>| peer.has_released(number);
-            return Ok(matches!(carrier, Carrier::ZeroCopy(_)) || self.check(seat, is_back));
+            let is_back = |peer: &PeerState<_>| peer.has_released(number);
+            return Ok(matches!(delivery, Delivery::ZeroCopy(_)) || self.poll(position, is_back));
         }
-        let number = self.peers[seat].received;
-        let cell = &self.from(seat).cells[number as usize % DEPTH];
-        if cell.stamp.seen() != number.wrapping_add(1) {
+        let number = self.peers[position].received;
+        let cell = &self.from(position).cells[number as usize % DEPTH];
+        if cell.stamp.observe() != number.wrapping_add(1) {
             return Ok(false);
         }
         // SAFETY: the stamp says that the sender is done with the cell; any bytes are a valid head.
-        let head = unsafe { (*cell.body.for_reading()).head };
-        if head.envelope != *expected {
-            return Err(LinkError::Unexpected(head.envelope));
+        let header = unsafe { (*cell.body.for_reading()).header };
+        if header.envelope != *expected {
+            return Err(LinkError::Unexpected(header.envelope));
         }
-        prefetch(&self.from(seat).cells[(number as usize + 1) % DEPTH]);
-        self.acknowledge(seat, head.released());
-        self.peers[seat].bytes = expected.bytes as usize;
+        prefetch(&self.from(position).cells[(number as usize + 1) % DEPTH]);
+        self.acknowledge(position, header.released());
+        self.peers[position].bytes = expected.bytes as usize;
         Ok(true)
     }
 
     fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<Incoming> {
-        let seat = self.seats[peer.index()];
+        let position = self.positions[peer.index()];
         if role == Role::Loan {
-            return Ok(Incoming::stable(self.peers[seat].loans[0].reply));
+            return Ok(Incoming::stable(self.peers[position].loans[0].reply));
         }
-        let Peer { received, bytes, .. } = self.peers[seat];
-        let body = self.from(seat).cells[received as usize % DEPTH].body.for_reading();
+        let PeerState { received, bytes, .. } = self.peers[position];
+        let body = self.from(position).cells[received as usize % DEPTH].body.for_reading();
         // SAFETY: as in `arrived`. What is read here is checked below, and not read again.
-        let (kind, tail) = unsafe { ((*body).head.kind(), (&raw const (*body).tail).cast::<u8>()) };
+        let (kind, tail) =
+            unsafe { ((*body).header.kind(), (&raw const (*body).tail).cast::<u8>()) };
         // SAFETY: the tail is longer than two words.
         let words = unsafe { tail.cast::<[u64; 2]>().read_unaligned() };
-        let is_loan = kind & Carrier::LOAN != 0;
-        let [payload, reply] = match Carrier::decode(kind, words) {
-            Carrier::Inline if bytes <= INLINE && !is_loan => [tail.cast_mut(); 2],
-            Carrier::Inline => return Err(garbled()),
-            Carrier::Tile { index, skew } => {
-                [self.memory.tile(self.queue, seat, index, skew, bytes).ok_or_else(garbled)?; 2]
+        let is_loan = kind & Delivery::LOAN != 0;
+        let [payload, reply] = match Delivery::decode(kind, words) {
+            Delivery::Inline if bytes <= INLINE && !is_loan => [tail.cast_mut(); 2],
+            Delivery::Inline => return Err(garbled()),
+            Delivery::Tile { index, skew } => {
+                [self.memory.tile(self.queue, position, index, skew, bytes).ok_or_else(garbled)?; 2]
             }
-            Carrier::ZeroCopy(places) => self.borrow(seat, places, bytes)?,
+            Delivery::ZeroCopy(exported) => self.borrow(position, exported, bytes)?,
         };
-        let peer = &mut self.peers[seat];
+        let peer = &mut self.peers[position];
         peer.is_loan = is_loan;
         peer.reply = is_loan.then_some(reply);
         let is_revocable = peer.is_borrowed && self.memory.is_between_processes();
@@ -208,34 +219,34 @@ impl<M: Memory> Link for LocalLink<M> {
     }
 
     fn reserve(&mut self, peer: Rank, message: &Outgoing) -> LinkResult<Option<*mut u8>> {
-        let (seat, bytes) = (self.seats[peer.index()], message.envelope.bytes as usize);
+        let (position, bytes) = (self.positions[peer.index()], message.envelope.bytes as usize);
         if message.role == Role::Reply {
-            return self.peers[seat].reply.take().map(Some).ok_or_else(garbled);
+            return self.peers[position].reply.take().map(Some).ok_or_else(garbled);
         }
         let (mut fresh, skew) = (None, message.skew);
-        let carrier = match (self.places(message), message.role, self.common_tile) {
-            (Some(places), ..) => Carrier::ZeroCopy(places),
-            (None, Role::Plain, _) if bytes <= INLINE => Carrier::Inline,
-            (None, Role::Plain, Some(index)) => Carrier::Tile { index, skew },
+        let delivery = match (self.exported(message), message.role, self.common_tile) {
+            (Some(exported), ..) => Delivery::ZeroCopy(exported),
+            (None, Role::Plain, _) if bytes <= INLINE => Delivery::Inline,
+            (None, Role::Plain, Some(index)) => Delivery::Tile { index, skew },
             (None, role, _) => {
                 let index = self.pool.take();
                 self.common_tile = (role == Role::Plain).then_some(index);
                 fresh = Some(
                     self.memory
-                        .tile(self.queue, self.seat, index, skew, bytes)
+                        .tile(self.queue, self.position, index, skew, bytes)
                         .ok_or_else(garbled)?,
                 );
-                Carrier::Tile { index, skew }
+                Delivery::Tile { index, skew }
             }
         };
-        let peer = &mut self.peers[seat];
-        peer.carriers[peer.sent as usize % DEPTH] = carrier;
+        let peer = &mut self.peers[position];
+        peer.deliveries[peer.sent as usize % DEPTH] = delivery;
         if message.role == Role::Loan {
             let reply = fresh.or(message.zero_copy.map(|zero_copy| zero_copy.reply));
-            let reply = reply.expect("a loan is in a tile or at rest").cast_const();
-            peer.loans.push_back(Loan { number: peer.sent, carrier, reply });
+            let reply = reply.expect("a loan is in a tile or zero-copy").cast_const();
+            peer.loans.push_back(Loan { number: peer.sent, delivery, reply });
         }
-        if let (Carrier::ZeroCopy(_), Some(zero_copy)) = (carrier, message.zero_copy) {
+        if let (Delivery::ZeroCopy(_), Some(zero_copy)) = (delivery, message.zero_copy) {
             let reply = std::ptr::slice_from_raw_parts_mut(zero_copy.reply, bytes);
             peer.writable[peer.sent as usize % DEPTH] =
                 (message.role == Role::Loan).then_some(reply);
@@ -244,12 +255,12 @@ impl<M: Memory> Link for LocalLink<M> {
     }
 
     fn confirm(&mut self, peer: Rank) -> LinkResult<()> {
-        let seat = self.seats[peer.index()];
-        let closed = &self.memory.station(seat).closed;
-        let is_revoked = match self.peers[seat] {
-            Peer { is_borrowed: false, .. } => false,
-            Peer { is_loan: false, .. } => closed.is_raised_after_reads(),
-            Peer { is_loan: true, .. } => closed.is_raised_after_writes(),
+        let position = self.positions[peer.index()];
+        let closed = &self.memory.rank_state(position).closed;
+        let is_revoked = match self.peers[position] {
+            PeerState { is_borrowed: false, .. } => false,
+            PeerState { is_loan: false, .. } => closed.is_raised_after_reads(),
+            PeerState { is_loan: true, .. } => closed.is_raised_after_writes(),
         };
         if is_revoked { Err(withdrawn()) } else { Ok(()) }
     }
@@ -263,62 +274,63 @@ impl<M: Memory> Link for LocalLink<M> {
         if message.role == Role::Reply {
             return Ok(());
         }
-        let seat = self.seats[peer.index()];
-        let Peer { sent, received, .. } = self.peers[seat];
-        let carrier = self.peers[seat].carriers[sent as usize % DEPTH];
-        let (kind, words) = carrier.encode();
+        let position = self.positions[peer.index()];
+        let PeerState { sent, received, .. } = self.peers[position];
+        let delivery = self.peers[position].deliveries[sent as usize % DEPTH];
+        let (kind, words) = delivery.encode();
         let is_loan = message.role == Role::Loan;
-        let cell = &self.to(seat).cells[sent as usize % DEPTH];
+        let cell = &self.to(position).cells[sent as usize % DEPTH];
         // SAFETY: `has_room` said that the peer has released this cell. The caller vouches for the
         // payload, and `reserve` made it inline only if it fits.
         unsafe {
             let body = cell.body.for_writing();
             let tail = (&raw mut (*body).tail).cast::<u8>();
-            match carrier {
-                Carrier::Inline => {
+            match delivery {
+                Delivery::Inline => {
                     tail.copy_from_nonoverlapping(payload, message.envelope.bytes as usize)
                 }
                 _ => tail.cast::<[u64; 2]>().write_unaligned(words),
             }
-            let kind = if is_loan { kind | Carrier::LOAN } else { kind };
-            (*body).head = Head::new(kind, received, *message.envelope);
+            let kind = if is_loan { kind | Delivery::LOAN } else { kind };
+            (*body).header = Header::new(kind, received, *message.envelope);
         }
-        cell.stamp.pass(sent.wrapping_add(1));
-        self.memory.station(seat).bell.ring();
+        cell.stamp.publish(sent.wrapping_add(1));
+        self.memory.rank_state(position).wakeup.notify();
 
-        self.peers[seat].sent = sent.wrapping_add(1);
+        self.peers[position].sent = sent.wrapping_add(1);
         self.common_tile = None;
-        match carrier {
-            Carrier::Inline => {}
+        match delivery {
+            Delivery::Inline => {}
             // A loan's tile is held until it is released, and until its reply has been read.
-            Carrier::Tile { index, .. } => {
-                (0..=usize::from(is_loan)).for_each(|_| self.pool.hold(index))
+            Delivery::Tile { index, .. } => {
+                (0..=usize::from(is_loan)).for_each(|_| self.pool.add_ref(index))
             }
-            Carrier::ZeroCopy(_) => self.zero_copy += 1,
+            Delivery::ZeroCopy(_) => self.zero_copy += 1,
         }
         Ok(())
     }
 
     fn release(&mut self, peer: Rank, role: Role) {
-        let seat = self.seats[peer.index()];
-        let peer = &mut self.peers[seat];
+        let position = self.positions[peer.index()];
+        let peer = &mut self.peers[position];
         if role == Role::Loan {
-            if let Some(Loan { carrier: Carrier::Tile { index, .. }, .. }) = peer.loans.pop_front()
+            if let Some(Loan { delivery: Delivery::Tile { index, .. }, .. }) =
+                peer.loans.pop_front()
             {
-                self.pool.let_go(index);
+                self.pool.drop_ref(index);
             }
             return;
         }
         peer.received = peer.received.wrapping_add(1);
         let (received, was_borrowed) = (peer.received, std::mem::take(&mut peer.is_borrowed));
         let is_awaited = was_borrowed || peer.is_loan || peer.bytes > LARGEST_BATCHED;
-        let ring = self.from(seat);
+        let ring = self.from(position);
         if was_borrowed {
             ring.borrowing.end();
         }
         if is_awaited || received % BATCH == 0 {
-            ring.released.pass(received);
-            self.memory.station(seat).bell.ring();
+            ring.released.publish(received);
+            self.memory.rank_state(position).wakeup.notify();
         }
     }
 
@@ -326,25 +338,25 @@ impl<M: Memory> Link for LocalLink<M> {
         if self.zero_copy == 0 {
             return Ok(None);
         }
-        let holds_nothing = |peer: &Peer<_>| peer.resting_cells().next().is_none();
-        let holder = (0..self.peers.len()).find(|&seat| !self.check(seat, holds_nothing));
-        Ok(holder.map(|seat| self.memory.ranks()[seat]))
+        let holds_nothing = |peer: &PeerState<_>| peer.zero_copy_cells().next().is_none();
+        let holder = (0..self.peers.len()).find(|&position| !self.poll(position, holds_nothing));
+        Ok(holder.map(|position| self.memory.ranks()[position]))
     }
 
     fn sleep(&mut self, _: Rank, limit: Duration) {
-        self.memory.station(self.seat).bell.sleep(&mut self.armed, limit);
+        self.memory.rank_state(self.position).wakeup.sleep(&mut self.armed, limit);
     }
 
     fn is_gone(&self, peer: Rank, _: bool) -> bool {
-        let seat = self.seats[peer.index()];
-        self.memory.station(seat).closed.is_raised() || self.memory.has_exited(seat)
+        let position = self.positions[peer.index()];
+        self.memory.rank_state(position).closed.is_raised() || self.memory.has_exited(position)
     }
 
     fn withdraw(&mut self) {
-        self.memory.station(self.seat).closed.raise();
-        for seat in 0..self.peers.len() {
-            if std::mem::take(&mut self.peers[seat].is_borrowed) {
-                self.from(seat).borrowing.end();
+        self.memory.rank_state(self.position).closed.raise();
+        for position in 0..self.peers.len() {
+            if std::mem::take(&mut self.peers[position].is_borrowed) {
+                self.from(position).borrowing.end();
             }
         }
     }
@@ -352,15 +364,15 @@ impl<M: Memory> Link for LocalLink<M> {
     /// A borrower never waits while it borrows, so a thread is done within one kernel run. Another
     /// process may be stopped. Its reads will not be confirmed, and its writes are cut off.
     fn reclaim(&mut self) {
-        for (seat, peer) in self.peers.iter().enumerate() {
-            let borrowing = &self.to(seat).borrowing;
+        for (position, peer) in self.peers.iter().enumerate() {
+            let borrowing = &self.to(position).borrowing;
             if !self.memory.is_between_processes() {
                 borrowing.await_end();
             } else if borrowing.is_active() {
-                for lent in peer.resting_cells().filter_map(|cell| peer.writable[cell]) {
+                for lent in peer.zero_copy_cells().filter_map(|cell| peer.writable[cell]) {
                     // SAFETY: `reserve` had a name for it. A call settles its loans, so this one is
                     // of the call under way, which leaves it to this one peer.
-                    unsafe { self.memory.detach(self.seat, lent) };
+                    unsafe { self.memory.detach(self.position, lent) };
                 }
             }
         }

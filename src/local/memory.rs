@@ -3,23 +3,23 @@
 
 use std::io;
 
-use super::ring::{Primitives, Ring, Station};
+use super::ring::{Primitives, RankState, Ring};
 use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
 
-pub(crate) trait Memory: Primitives + Send + Sync + Sized {
+pub(crate) trait LinkMemory: Primitives + Send + Sync + Sized {
     /// What a link keeps in order to reach one peer's own memory.
-    type Window: Default + Send;
+    type PeerMapping: Default + Send;
 
     /// In rising order. A rank's position here is its seat.
     fn ranks(&self) -> &[Rank];
 
-    fn station(&self, seat: usize) -> &Station<Self>;
+    fn rank_state(&self, position: usize) -> &RankState<Self>;
 
     fn ring(&self, queue: Queue, from: usize, to: usize) -> &Ring<Self>;
 
     /// How many tiles each seat has for each queue: [`DEPTH`] for every peer.
-    fn tiles_per_seat(&self) -> usize {
+    fn tiles_per_rank(&self) -> usize {
         self.ranks().len() * DEPTH
     }
 
@@ -35,23 +35,23 @@ pub(crate) trait Memory: Primitives + Send + Sync + Sized {
 
     fn is_between_processes(&self) -> bool;
 
-    fn has_exited(&self, seat: usize) -> bool;
+    fn has_exited(&self, position: usize) -> bool;
 
     /// What peers call this place in the caller's memory, if they can reach it.
-    fn name(&self, place: *const u8, bytes: usize) -> Option<u64>;
+    fn export(&self, place: *const u8, bytes: usize) -> Option<u64>;
 
     /// The addresses of two places that a peer has named. Earlier ones become invalid.
-    fn reach(
+    fn import(
         &self,
-        window: &mut Self::Window,
-        names: [u64; 2],
+        mapping: &mut Self::PeerMapping,
+        exported: [u64; 2],
         bytes: usize,
     ) -> io::Result<[*mut u8; 2]>;
 
-    /// Keeps all later writes of other processes out of memory that `seat` has lent.
+    /// Keeps all later writes of other processes out of memory that `position` has lent.
     ///
     /// # Safety
     ///
-    /// `lent` has a [`name`](Self::name), and no other thread of this process is using it.
-    unsafe fn detach(&self, seat: usize, lent: *mut [u8]);
+    /// `lent` has a [`export`](Self::export), and no other thread of this process is using it.
+    unsafe fn detach(&self, position: usize, lent: *mut [u8]);
 }

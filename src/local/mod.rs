@@ -1,8 +1,8 @@
 //! Within a host: one link, over private memory for threads or a shared mapping for processes.
 
 mod allocation;
-mod bell;
-mod carrier;
+mod delivery;
+mod event_count;
 mod heap;
 mod link;
 mod memory;

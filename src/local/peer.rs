@@ -2,23 +2,23 @@
 
 use std::collections::VecDeque;
 
-use super::carrier::Carrier;
+use super::delivery::Delivery;
 use crate::link::DEPTH;
 
 /// One whose reply has not been taken.
 pub struct Loan {
     pub number: u32,
-    pub carrier: Carrier,
+    pub delivery: Delivery,
     pub reply: *const u8,
 }
 
 /// Message numbers wrap around, so they are only ever subtracted.
-pub struct Peer<Window> {
+pub struct PeerState<Mapping> {
     pub sent: u32,
     /// How many of the messages sent the peer has released.
     pub released: u32,
     /// Of each message in flight, by its cell.
-    pub carriers: [Carrier; DEPTH],
+    pub deliveries: [Delivery; DEPTH],
     /// Of each zero-copy message in flight: the caller's memory that the peer may write to.
     pub writable: [Option<*mut [u8]>; DEPTH],
     pub loans: VecDeque<Loan>,
@@ -29,15 +29,15 @@ pub struct Peer<Window> {
     pub is_loan: bool,
     /// Where the reply belongs, if the message being peeked at is a loan.
     pub reply: Option<*mut u8>,
-    pub window: Window,
+    pub mapping: Mapping,
 }
 
-impl<Window: Default> Peer<Window> {
+impl<Mapping: Default> PeerState<Mapping> {
     pub fn new() -> Self {
         Self {
             sent: 0,
             released: 0,
-            carriers: [Carrier::Inline; DEPTH],
+            deliveries: [Delivery::Inline; DEPTH],
             writable: [None; DEPTH],
             loans: VecDeque::with_capacity(DEPTH),
             received: 0,
@@ -45,7 +45,7 @@ impl<Window: Default> Peer<Window> {
             is_borrowed: false,
             is_loan: false,
             reply: None,
-            window: Window::default(),
+            mapping: Mapping::default(),
         }
     }
 
@@ -61,9 +61,9 @@ impl<Window: Default> Peer<Window> {
     }
 
     /// The cells of the messages in flight that point at the caller's memory.
-    pub fn resting_cells(&self) -> impl Iterator<Item = usize> {
+    pub fn zero_copy_cells(&self) -> impl Iterator<Item = usize> {
         let in_flight = 0..self.sent.wrapping_sub(self.released);
         let cells = in_flight.map(|age| self.released.wrapping_add(age) as usize % DEPTH);
-        cells.filter(|&cell| matches!(self.carriers[cell], Carrier::ZeroCopy(_)))
+        cells.filter(|&cell| matches!(self.deliveries[cell], Delivery::ZeroCopy(_)))
     }
 }

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-pub struct Pool {
+pub struct TilePool {
     /// The tile that was freed last comes first, as it is the likeliest to be in cache.
     free: Vec<usize>,
     first: usize,
-    holders: Vec<u32>,
+    refs: Vec<u32>,
 }
 
-impl Pool {
+impl TilePool {
     pub fn new(tiles: Range<usize>) -> Self {
-        Self { first: tiles.start, holders: vec![0; tiles.len()], free: tiles.rev().collect() }
+        Self { first: tiles.start, refs: vec![0; tiles.len()], free: tiles.rev().collect() }
     }
 
     /// A tile without holders.
@@ -19,14 +19,14 @@ impl Pool {
         self.free.pop().expect("there is a tile for every message that can be in flight")
     }
 
-    pub fn hold(&mut self, tile: usize) {
-        self.holders[tile - self.first] += 1;
+    pub fn add_ref(&mut self, tile: usize) {
+        self.refs[tile - self.first] += 1;
     }
 
-    pub fn let_go(&mut self, tile: usize) {
-        let holders = &mut self.holders[tile - self.first];
-        *holders -= 1;
-        if *holders == 0 {
+    pub fn drop_ref(&mut self, tile: usize) {
+        let refs = &mut self.refs[tile - self.first];
+        *refs -= 1;
+        if *refs == 0 {
             self.free.push(tile);
         }
     }

@@ -42,18 +42,18 @@ word!(loom);
 /// receiver, and a ring's count of releases back.
 #[derive(Default)]
 #[repr(transparent)]
-pub struct Turn<W>(W);
+pub struct Sequence<W>(W);
 
-impl<W: Word> Turn<W> {
+impl<W: Word> Sequence<W> {
     /// After the last access to the memory.
     #[inline(always)]
-    pub fn pass(&self, count: u32) {
+    pub fn publish(&self, count: u32) {
         self.0.set(count, Release);
     }
 
     /// Before the first.
     #[inline(always)]
-    pub fn seen(&self) -> u32 {
+    pub fn observe(&self) -> u32 {
         self.0.get(Acquire)
     }
 }

@@ -4,8 +4,8 @@ use std::cell::UnsafeCell;
 
 use crossbeam_utils::CachePadded;
 
-use super::bell::Bell;
-use super::protocol::{Borrowing, Closed, Turn, Word};
+use super::event_count::EventCount;
+use super::protocol::{Borrowing, Closed, Sequence, Word};
 use crate::link::{DEPTH, Envelope};
 
 /// The largest payload that travels in its cell.
@@ -40,7 +40,7 @@ impl BodyCell for UnsafeCell<Body> {
 pub struct Ring<P: Primitives> {
     pub cells: [Cell<P>; DEPTH],
     /// How many messages the receiver is done with.
-    pub released: CachePadded<Turn<P::Word>>,
+    pub released: CachePadded<Sequence<P::Word>>,
     pub borrowing: CachePadded<Borrowing<P::Word>>,
 }
 
@@ -48,26 +48,26 @@ pub struct Ring<P: Primitives> {
 #[repr(C, align(256))]
 pub struct Cell<P: Primitives> {
     /// The message's number plus one, stored last.
-    pub stamp: Turn<P::Word>,
+    pub stamp: Sequence<P::Word>,
     pub body: P::Body,
 }
 
 #[repr(C)]
 pub struct Body {
-    pub head: Head,
+    pub header: Header,
     /// The payload, or two numbers that say where it is.
     pub tail: [u8; INLINE],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Head {
+pub struct Header {
     /// The kind in the low byte, and the count of releases above it.
     packed: u32,
     pub envelope: Envelope,
 }
 
-impl Head {
+impl Header {
     /// The count of releases wraps around here. A message is read in the round in which it is sent,
     /// and no plan has this many in a round, so an old count never passes for a new one.
     pub const COUNTS: u32 = 1 << 24;
@@ -77,7 +77,7 @@ impl Head {
         Self { packed: released << 8 | u32::from(kind), envelope }
     }
 
-    /// Of the message's [`Carrier`](super::carrier::Carrier).
+    /// Of the message's [`Delivery`](super::delivery::Delivery).
     #[inline]
     pub fn kind(&self) -> u8 {
         self.packed as u8
@@ -93,7 +93,7 @@ impl Head {
 
 /// What others need to know of a rank.
 #[repr(C, align(256))]
-pub struct Station<P: Primitives> {
-    pub bell: Bell,
+pub struct RankState<P: Primitives> {
+    pub wakeup: EventCount,
     pub closed: Closed<P::Word>,
 }

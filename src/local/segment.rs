@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicU32;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::heap::{Heap, Window};
-use super::memory::Memory;
-use super::ring::{Body, Cell, Primitives, Ring, Station};
+use super::heap::{Heap, PeerMapping};
+use super::memory::LinkMemory;
+use super::ring::{Body, Cell, Primitives, RankState, Ring};
 use super::{FileHandle, MemoryFile, system};
 use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
@@ -26,10 +26,10 @@ pub(crate) struct Segment {
     ranks: Vec<Rank>,
     layout: Layout,
     /// Set if other processes map this too.
-    shared: Option<Shared>,
+    interprocess: Option<Interprocess>,
 }
 
-struct Shared {
+struct Interprocess {
     heap: Heap,
     /// Of each seat.
     pids: Vec<u32>,
@@ -37,14 +37,14 @@ struct Shared {
 
 #[derive(Clone, Copy)]
 struct Layout {
-    seats: usize,
+    rank_count: usize,
     tile: usize,
     channels: usize,
 }
 
 impl Layout {
     fn rings(self) -> usize {
-        self.seats * size_of::<Station<Segment>>()
+        self.rank_count * size_of::<RankState<Segment>>()
     }
 
     fn tiles(self) -> usize {
@@ -57,7 +57,7 @@ impl Layout {
 
     /// Ordered pairs of seats, once for each queue.
     fn pairs(self) -> usize {
-        (1 + self.channels) * self.seats * self.seats
+        (1 + self.channels) * self.rank_count * self.rank_count
     }
 
     fn pair(self, queue: Queue, from: usize, to: usize) -> usize {
@@ -65,17 +65,17 @@ impl Layout {
             Queue::Messages => 0,
             Queue::Collectives(channel) => 1 + usize::from(channel),
         };
-        assert!(queue <= self.channels && from < self.seats && to < self.seats);
-        (queue * self.seats + from) * self.seats + to
+        assert!(queue <= self.channels && from < self.rank_count && to < self.rank_count);
+        (queue * self.rank_count + from) * self.rank_count + to
     }
 }
 
 impl Segment {
     /// For the threads of one process, with messages of up to `tile` bytes.
     pub fn private(ranks: Vec<Rank>, tile: usize, channels: usize) -> io::Result<Self> {
-        let layout = Layout { seats: ranks.len(), tile, channels };
+        let layout = Layout { rank_count: ranks.len(), tile, channels };
         let map = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon()?.into();
-        Ok(Self { map, ranks, layout, shared: None })
+        Ok(Self { map, ranks, layout, interprocess: None })
     }
 
     /// For the ranks of one host, each with its process id. `own` is a rank of this process.
@@ -87,11 +87,11 @@ impl Segment {
         channels: usize,
     ) -> io::Result<Self> {
         let (ranks, pids): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-        let layout = Layout { seats: ranks.len(), tile, channels };
-        let file = MemoryFile::open(file, Heap::file_bytes(layout.seats))?;
+        let layout = Layout { rank_count: ranks.len(), tile, channels };
+        let file = MemoryFile::open(file, Heap::file_bytes(layout.rank_count))?;
         let map = file.map(0, layout.bytes())?;
         let heap = Heap::new(file, ranks.binary_search(&own).expect("the rank is on its host"));
-        Ok(Self { map, ranks, layout, shared: Some(Shared { heap, pids }) })
+        Ok(Self { map, ranks, layout, interprocess: Some(Interprocess { heap, pids }) })
     }
 
     pub fn ranks(&self) -> &[Rank] {
@@ -99,13 +99,13 @@ impl Segment {
     }
 
     pub fn heap(&self) -> Option<&Heap> {
-        self.shared.as_ref().map(|shared| &shared.heap)
+        self.interprocess.as_ref().map(|shared| &shared.heap)
     }
 
     /// Tells the others that `rank` will send nothing more, and that its memory is out of bounds.
     pub fn close(&self, rank: Rank) {
-        let seat = self.ranks.binary_search(&rank).expect("the rank has a seat");
-        self.station(seat).closed.raise();
+        let position = self.ranks.binary_search(&rank).expect("the rank is in the segment");
+        self.rank_state(position).closed.raise();
     }
 }
 
@@ -114,18 +114,18 @@ impl Primitives for Segment {
     type Body = UnsafeCell<Body>;
 }
 
-impl Memory for Segment {
-    type Window = Window;
+impl LinkMemory for Segment {
+    type PeerMapping = PeerMapping;
 
     fn ranks(&self) -> &[Rank] {
         &self.ranks
     }
 
     #[inline]
-    fn station(&self, seat: usize) -> &Station<Self> {
-        assert!(seat < self.layout.seats);
+    fn rank_state(&self, position: usize) -> &RankState<Self> {
+        assert!(position < self.layout.rank_count);
         // SAFETY: within the map and aligned; a station is atomics, for which any bytes are valid.
-        unsafe { &*self.map.as_ptr().cast::<Station<Self>>().add(seat) }
+        unsafe { &*self.map.as_ptr().cast::<RankState<Self>>().add(position) }
     }
 
     #[inline]
@@ -144,7 +144,7 @@ impl Memory for Segment {
         skew: usize,
         bytes: usize,
     ) -> Option<*mut u8> {
-        (index < self.tiles_per_seat() && skew < SLACK && bytes <= self.layout.tile).then(|| {
+        (index < self.tiles_per_rank() && skew < SLACK && bytes <= self.layout.tile).then(|| {
             let index = self.layout.pair(queue, owner, 0) * DEPTH + index;
             self.map
                 .as_mut_ptr()
@@ -154,15 +154,15 @@ impl Memory for Segment {
 
     #[inline]
     fn is_between_processes(&self) -> bool {
-        self.shared.is_some()
+        self.interprocess.is_some()
     }
 
-    fn has_exited(&self, seat: usize) -> bool {
-        self.shared.as_ref().is_some_and(|shared| system::has_exited(shared.pids[seat]))
+    fn has_exited(&self, position: usize) -> bool {
+        self.interprocess.as_ref().is_some_and(|shared| system::has_exited(shared.pids[position]))
     }
 
     #[inline]
-    fn name(&self, place: *const u8, bytes: usize) -> Option<u64> {
+    fn export(&self, place: *const u8, bytes: usize) -> Option<u64> {
         match self.heap() {
             Some(heap) => heap.locate(place, bytes),
             None => Some(place.expose_provenance() as u64),
@@ -170,24 +170,26 @@ impl Memory for Segment {
     }
 
     #[inline]
-    fn reach(
+    fn import(
         &self,
-        window: &mut Window,
-        names: [u64; 2],
+        mapping: &mut PeerMapping,
+        exported: [u64; 2],
         bytes: usize,
     ) -> io::Result<[*mut u8; 2]> {
         match self.heap() {
-            Some(heap) => window.reach(heap, self.ranks.len(), names, bytes),
+            Some(heap) => mapping.import(heap, self.ranks.len(), exported, bytes),
             // Only threads of this process can write to a segment without a heap.
-            None => Ok(names.map(|name| std::ptr::with_exposed_provenance_mut(name as usize))),
+            None => {
+                Ok(exported.map(|address| std::ptr::with_exposed_provenance_mut(address as usize)))
+            }
         }
     }
 
-    unsafe fn detach(&self, seat: usize, lent: *mut [u8]) {
-        let Some(Shared { heap, pids }) = &self.shared else { return };
+    unsafe fn detach(&self, position: usize, lent: *mut [u8]) {
+        let Some(Interprocess { heap, pids }) = &self.interprocess else { return };
         // Whole pages leave the file, and other ranks of this process may have lent parts of them.
-        for fellow in (0..pids.len()).filter(|&other| pids[other] == pids[seat]) {
-            self.station(fellow).closed.raise();
+        for sibling in (0..pids.len()).filter(|&other| pids[other] == pids[position]) {
+            self.rank_state(sibling).closed.raise();
         }
         // SAFETY: the caller promises the same.
         unsafe { heap.detach(lent) }

@@ -63,10 +63,10 @@ struct Loans {
 impl Loans {
     fn new() -> Self {
         let file = MemoryFile::create().unwrap();
-        let seats = vec![(Rank(0), 1), (Rank(1), 1), (Rank(2), 2)];
+        let ranks = vec![(Rank(0), 1), (Rank(1), 1), (Rank(2), 2)];
         let [segment, other] = [0, 2].map(|own| {
             let handle = file.handle().unwrap();
-            Arc::new(Segment::shared(handle, seats.clone(), Rank(own), BYTES, 1).unwrap())
+            Arc::new(Segment::shared(handle, ranks.clone(), Rank(own), BYTES, 1).unwrap())
         });
         let buffer = Allocation::new(Some(&segment), 3 * BYTES).unwrap();
         let (mut lenders, mut borrower) = ([end(&segment, 0), end(&segment, 1)], end(&other, 2));

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::atomic::AtomicU32;
 
 use crate::link::{DEPTH, Queue};
-use crate::local::memory::Memory;
-use crate::local::ring::{Body, BodyCell, Cell, Primitives, Ring, Station};
+use crate::local::memory::LinkMemory;
+use crate::local::ring::{Body, BodyCell, Cell, Primitives, RankState, Ring};
 use crate::rank::Rank;
 
 const BUFFERS: usize = 4;
@@ -45,7 +45,7 @@ impl BodyCell for Tracked<Body> {
 }
 
 /// A caller's memory.
-struct Buffer {
+struct CallerBuffer {
     private: Tracked<u32>,
     /// What other processes reach. They may race with the owner, so this is an atomic.
     in_file: AtomicU32,
@@ -53,7 +53,7 @@ struct Buffer {
     is_shared: AtomicBool,
 }
 
-impl Buffer {
+impl CallerBuffer {
     fn place_in_file(&self) -> *mut u8 {
         std::ptr::from_ref(&self.in_file).cast_mut().cast()
     }
@@ -62,17 +62,17 @@ impl Buffer {
 pub struct Model {
     ranks: Vec<Rank>,
     is_between_processes: bool,
-    stations: Vec<Station<Self>>,
+    rank_states: Vec<RankState<Self>>,
     rings: Vec<Ring<Self>>,
     tiles: Vec<Tracked<u32>>,
-    buffers: Vec<Buffer>,
+    buffers: Vec<CallerBuffer>,
 }
 
 // SAFETY: loom runs one thread at a time, and checks every access.
 unsafe impl Sync for Model {}
 
 impl Model {
-    pub fn new(seats: usize, is_between_processes: bool) -> Self {
+    pub fn new(size: usize, is_between_processes: bool) -> Self {
         let cell = |_| {
             // SAFETY: a body is plain numbers.
             let body = Tracked::new(unsafe { std::mem::zeroed() });
@@ -83,18 +83,18 @@ impl Model {
             released: Default::default(),
             borrowing: Default::default(),
         };
-        let station = |_| Station { bell: Default::default(), closed: Default::default() };
-        let buffer = |_| Buffer {
+        let rank_state = |_| RankState { wakeup: Default::default(), closed: Default::default() };
+        let buffer = |_| CallerBuffer {
             private: Tracked::new(0),
             in_file: AtomicU32::new(0),
             is_shared: is_between_processes.into(),
         };
         Self {
-            ranks: Rank::all(seats).collect(),
+            ranks: Rank::all(size).collect(),
             is_between_processes,
-            stations: (0..seats).map(station).collect(),
-            rings: (0..seats * seats).map(ring).collect(),
-            tiles: (0..seats * seats * DEPTH).map(|_| Tracked::new(0)).collect(),
+            rank_states: (0..size).map(rank_state).collect(),
+            rings: (0..size * size).map(ring).collect(),
+            tiles: (0..size * size * DEPTH).map(|_| Tracked::new(0)).collect(),
             buffers: (0..BUFFERS).map(buffer).collect(),
         }
     }
@@ -121,7 +121,7 @@ impl Model {
     }
 
     fn in_file(&self, place: *const u8) -> Option<&AtomicU32> {
-        let leads_to_file = |buffer: &&Buffer| {
+        let leads_to_file = |buffer: &&CallerBuffer| {
             place == buffer.place_in_file()
                 || buffer.private.holds(place) && buffer.is_shared.load(Relaxed)
         };
@@ -143,15 +143,15 @@ impl Primitives for Model {
     type Body = Tracked<Body>;
 }
 
-impl Memory for Model {
-    type Window = ();
+impl LinkMemory for Model {
+    type PeerMapping = ();
 
     fn ranks(&self) -> &[Rank] {
         &self.ranks
     }
 
-    fn station(&self, seat: usize) -> &Station<Self> {
-        &self.stations[seat]
+    fn rank_state(&self, position: usize) -> &RankState<Self> {
+        &self.rank_states[position]
     }
 
     fn ring(&self, _: Queue, from: usize, to: usize) -> &Ring<Self> {
@@ -159,7 +159,7 @@ impl Memory for Model {
     }
 
     fn tile(&self, _: Queue, owner: usize, index: usize, _: usize, _: usize) -> Option<*mut u8> {
-        Some(self.tiles[owner * self.tiles_per_seat() + index].start())
+        Some(self.tiles[owner * self.tiles_per_rank() + index].start())
     }
 
     fn is_between_processes(&self) -> bool {
@@ -170,14 +170,14 @@ impl Memory for Model {
         false
     }
 
-    fn name(&self, place: *const u8, _: usize) -> Option<u64> {
+    fn export(&self, place: *const u8, _: usize) -> Option<u64> {
         self.buffers.iter().position(|buffer| buffer.private.holds(place)).map(|index| index as u64)
     }
 
-    fn reach(&self, (): &mut (), names: [u64; 2], _: usize) -> io::Result<[*mut u8; 2]> {
-        let buffers = names.map(|name| &self.buffers[name as usize]);
+    fn import(&self, (): &mut (), exported: [u64; 2], _: usize) -> io::Result<[*mut u8; 2]> {
+        let buffers = exported.map(|index| &self.buffers[index as usize]);
         Ok(match self.is_between_processes {
-            true => buffers.map(Buffer::place_in_file),
+            true => buffers.map(CallerBuffer::place_in_file),
             false => buffers.map(|buffer| buffer.private.start()),
         })
     }
@@ -185,7 +185,7 @@ impl Memory for Model {
     unsafe fn detach(&self, _: usize, lent: *mut [u8]) {
         let place = lent.cast();
         let value = self.read(place);
-        let index = self.name(place, lent.len()).expect("it has been lent");
+        let index = self.export(place, lent.len()).expect("it has been lent");
         self.buffers[index as usize].is_shared.store(false, Relaxed);
         self.write(place, value);
     }

@@ -1,7 +1,7 @@
 //! Where a message's payload is.
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Carrier {
+pub enum Delivery {
     Inline,
     Tile {
         index: usize,
@@ -12,7 +12,7 @@ pub enum Carrier {
     ZeroCopy([u64; 2]),
 }
 
-impl Carrier {
+impl Delivery {
     /// Added to the kind of a loan, which its receiver may write to.
     pub const LOAN: u8 = 0x80;
 
@@ -22,7 +22,7 @@ impl Carrier {
         match self {
             Self::Inline => (0, [0; 2]),
             Self::Tile { index, skew } => (1, [index as u64, skew as u64]),
-            Self::ZeroCopy(places) => (2, places),
+            Self::ZeroCopy(exported) => (2, exported),
         }
     }
 

@@ -13,15 +13,15 @@ use super::system;
 /// looks for its message again between arming the bell and sleeping on it.
 #[derive(Default)]
 #[repr(transparent)]
-pub struct Bell(AtomicU32);
+pub struct EventCount(AtomicU32);
 
 /// Proof that the bell was armed before the sleeper last looked.
 #[derive(Clone, Copy)]
 pub struct Armed(u32);
 
-impl Bell {
+impl EventCount {
     #[inline]
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         let count = self.0.load(Relaxed);
         if count % 2 == 1
             && self.0.compare_exchange(count, count.wrapping_add(1), SeqCst, Relaxed).is_ok()
