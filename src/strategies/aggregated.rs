@@ -5,7 +5,7 @@ use super::choice::Strategy;
 use super::plan::Operand::{Input, Output, Peer};
 use super::plan::{Builder, Plan, Span, Team, Terms, WINDOW};
 use super::topology::Topology;
-use super::tree::Node;
+use super::tree::TreeNode;
 use crate::rank::Rank;
 
 /// The ranks that talk to the servers: the first of each host, or all if no partial sum may travel.
@@ -30,14 +30,14 @@ pub fn worker(topology: &Topology, rank: Rank, layers: usize, single_step: bool)
     let first = workers(topology, single_step).iter().position(|&it| it == team.ranks[0]);
     let first = first.expect("a team's first rank is a worker");
     let chunks = |layer: usize| {
-        (first..first + servers).map(move |turn| {
-            let server = turn % servers;
+        (first..first + servers).map(move |at| {
+            let server = at % servers;
             (Span::chunk(layer * servers + server), Peer(Rank::new(topology.size() + server)))
         })
     };
     let tree = |server| {
-        let node = Node::new(team, 0, Strategy::Centralized);
-        Node { parent: node.parent.or(Some(server)), ..node }
+        let node = TreeNode::new(team, 0, Strategy::Centralized);
+        TreeNode { parent: node.parent.or(Some(server)), ..node }
     };
 
     let mut plan = Builder::default();

@@ -3,7 +3,7 @@
 use super::choice::Strategy;
 use super::plan::Operand::Output;
 use super::plan::{Builder, Span, Team, Terms};
-use super::tree::Node;
+use super::tree::TreeNode;
 use super::{direct, halving_doubling, ring};
 
 /// How many chunks an all-reduce of `size` ranks needs, and how many its widest step spans.
@@ -24,6 +24,6 @@ pub fn all_reduce(plan: &mut Builder, team: Team, strategy: Strategy, span: Span
         Strategy::HalvingDoubling => halving_doubling::all_reduce(plan, team, span, terms),
         Strategy::OneShot => direct::one_shot(plan, team, span, terms),
         Strategy::TwoShot => direct::two_shot(plan, team, &shares, terms),
-        _ => Node::new(team, 0, strategy).all_reduce(plan, span, terms),
+        _ => TreeNode::new(team, 0, strategy).all_reduce(plan, span, terms),
     }
 }

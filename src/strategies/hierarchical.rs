@@ -4,7 +4,7 @@ use super::choice::Strategy;
 use super::plan::Operand::{Input, Output};
 use super::plan::{Builder, Plan, Span, Team, Terms};
 use super::topology::Topology;
-use super::tree::Node;
+use super::tree::TreeNode;
 use super::{direct, flat, ring};
 use crate::rank::Rank;
 
@@ -14,11 +14,13 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
     let hosts = topology.hosts();
     let team = Team::of(topology.host_of(rank), rank).expect("a rank is on its host");
     let tree = matches!(local, Strategy::Centralized | Strategy::Tree(_))
-        .then(|| Node::new(team, 0, local));
-    let lanes = if tree.is_some() { 1 } else { hosts.iter().map(Vec::len).min().unwrap_or(1) };
+        .then(|| TreeNode::new(team, 0, local));
+    let partitions = if tree.is_some() { 1 } else { hosts.iter().map(Vec::len).min().unwrap_or(1) };
     let (width, widest) = flat::shape(global, hosts.len());
     // One chunk of every lane: the local phases go column by column, which keeps steps narrow.
-    let column = |at| (0..lanes).map(|lane| Span::chunk(lane * width + at)).collect::<Vec<_>>();
+    let column = |at| {
+        (0..partitions).map(|partition| Span::chunk(partition * width + at)).collect::<Vec<_>>()
+    };
 
     let mut plan = Builder::default();
     let partial = Terms { source: Input, completes: false };
@@ -29,15 +31,15 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
             (None, _) => direct::reduce_scatter(&mut plan, team, &shares, partial),
         }
     }
-    if team.me < lanes {
+    if team.me < partitions {
         let owners: Vec<_> = hosts.iter().map(|host| host[team.me]).collect();
-        let owners = Team::of(&owners, rank).expect("a rank owns its lane");
-        let lane = Span { start: team.me * width, count: width };
+        let owners = Team::of(&owners, rank).expect("a rank owns its partition");
+        let partition = Span { start: team.me * width, count: width };
         flat::all_reduce(
             &mut plan,
             owners,
             global,
-            lane,
+            partition,
             Terms { source: Output, completes: true },
         );
     }
@@ -48,7 +50,7 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
             (None, _) => direct::all_gather(&mut plan, team, &shares, Output),
         }
     }
-    Plan::new(lanes * width, widest, plan.steps)
+    Plan::new(partitions * width, widest, plan.steps)
 }
 
 /// A tree over one leader a host, each with its host's tree beneath it.
@@ -58,14 +60,14 @@ pub fn tree(
     root: Rank,
     local: Strategy,
     global: Strategy,
-) -> Node {
+) -> TreeNode {
     let leader = |host: &[Rank]| host.iter().position(|&rank| rank == root).unwrap_or(0);
     let host = Team::of(topology.host_of(rank), rank).expect("a rank is on its host");
-    let within = Node::new(host, leader(host.ranks), local);
+    let within = TreeNode::new(host, leader(host.ranks), local);
 
     let leaders: Vec<_> = topology.hosts().iter().map(|host| host[leader(host)]).collect();
     match Team::of(&leaders, rank) {
-        Some(team) => Node::new(team, leader(&leaders), global).graft(within),
+        Some(team) => TreeNode::new(team, leader(&leaders), global).graft(within),
         None => within,
     }
 }

@@ -110,7 +110,7 @@ pub(super) struct Team<'a> {
 
 impl<'a> Team<'a> {
     pub fn of(ranks: &'a [Rank], rank: Rank) -> Option<Self> {
-        Some(Self { ranks, me: ranks.iter().position(|&member| member == rank)? })
+        Some(Self { ranks, me: ranks.iter().position(|&other| other == rank)? })
     }
 
     pub fn size(self) -> usize {

@@ -4,7 +4,7 @@ use super::choice::Strategy;
 use super::plan::Operand::{Input, Output, Peer};
 use super::plan::{Builder, Operand, Plan, Span, Team, Terms};
 use super::topology::Topology;
-use super::tree::Node;
+use super::tree::TreeNode;
 use super::{aggregated, direct, flat, hierarchical, ring};
 use crate::collective::Collective;
 use crate::rank::Rank;
@@ -61,7 +61,7 @@ impl Recipe {
         let position = |rank| Team::of(&ranks, rank).expect("the root is in the group").me;
         let blocks: Vec<_> = ranks.iter().map(|rank| Span::chunk(rank.index())).collect();
         let tree = |root: u16| match flat {
-            Some(strategy) => Node::new(team, position(root.into()), strategy),
+            Some(strategy) => TreeNode::new(team, position(root.into()), strategy),
             None => hierarchical::tree(topology, rank, root.into(), local, global),
         };
         let (size, whole) = (team.size(), Span::chunk(0));

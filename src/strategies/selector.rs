@@ -62,11 +62,11 @@ pub fn built_in(
     let allowed = |&it: &Strategy| {
         request.allows(it) && (it != TwoShot || !has_levels || collective == Collective::AllReduce)
     };
-    let choose = |wishes: &[Strategy], medium: Medium, ranks: usize| {
-        let timed = |it| (it, medium.time(medium.load(collective, it, ranks), request, topology));
+    let choose = |preferred: &[Strategy], cost: LinkCost, ranks: usize| {
+        let timed = |it| (it, cost.time(cost.load(collective, it, ranks), request, topology));
         let fastest =
             || flat(request).filter(allowed).map(timed).min_by(|a, b| a.1.total_cmp(&b.1));
-        wishes
+        preferred
             .iter()
             .copied()
             .find(allowed)
@@ -77,14 +77,14 @@ pub fn built_in(
     if has_levels {
         let fullest = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
         let (local, global) = (
-            choose(&[levels.local], Medium::memory(topology), fullest),
-            choose(&[levels.global], Medium::NETWORK, hosts),
+            choose(&[levels.local], LinkCost::memory(topology), fullest),
+            choose(&[levels.global], LinkCost::NETWORK, hosts),
         );
         return (Algorithm::Hierarchical { local: local.0, global: global.0 }, local.1 + global.1);
     }
     let level = if hosts == 1 { levels.local } else { levels.global };
     let (strategy, time) =
-        choose(&[levels.whole, level], Medium::slowest(topology), topology.size());
+        choose(&[levels.whole, level], LinkCost::slowest(topology), topology.size());
     (Algorithm::Flat(strategy), time)
 }
 
@@ -99,11 +99,14 @@ pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorit
     let layers = 1 << (request.bytes / servers / CHUNK).clamp(1, 32).ilog2();
     // Too few servers are the bottleneck themselves. Nothing comes back during the first layer.
     let volume = (hosts as f64 / servers as f64).max(1.0) * (1.0 + 1.0 / layers as f64);
-    let time =
-        Medium::NETWORK.time(Load::even(2.0, (servers * layers) as f64, volume), request, topology);
+    let time = LinkCost::NETWORK.time(
+        Load::even(2.0, (servers * layers) as f64, volume),
+        request,
+        topology,
+    );
     let fullest =
         topology.hosts().iter().map(Vec::len).max().filter(|_| !request.single_step).unwrap_or(1);
-    let memory = Medium::memory(topology);
+    let memory = LinkCost::memory(topology);
     let local = if fullest > 1 {
         memory.time(memory.load(request.collective, Centralized, fullest), request, topology)
     } else {
@@ -113,12 +116,12 @@ pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorit
 }
 
 pub fn time_of(load: Load, request: Request, topology: &Topology) -> f64 {
-    Medium::slowest(topology).time(load, request, topology)
+    LinkCost::slowest(topology).time(load, request, topology)
 }
 
 /// The cost of a kind of link, in nanoseconds.
 #[derive(Clone, Copy)]
-struct Medium {
+struct LinkCost {
     /// Until a message arrives.
     hop: f64,
     /// Of a rank's own time, to send a message and receive one.
@@ -169,7 +172,7 @@ impl Load {
     }
 }
 
-impl Medium {
+impl LinkCost {
     // Fitted to `burn-ccl perf` on a 2-core AMD EPYC (Zen 5).
     const THREADS: Self = Self { loan: 0.3, ..Self::PROCESSES };
     const PROCESSES: Self =
@@ -195,8 +198,8 @@ impl Medium {
 
     fn time(self, load: Load, request: Request, topology: &Topology) -> f64 {
         // Between machines, the busiest link counts however few the cores are.
-        let takes_turns = topology.is_crowded() && (self.fans_out || topology.is_one_machine());
-        let (hop, message, (messages, volume)) = match (takes_turns, self.fans_out) {
+        let shares_cores = topology.is_crowded() && (self.fans_out || topology.is_one_machine());
+        let (hop, message, (messages, volume)) = match (shares_cores, self.fans_out) {
             (false, _) => (self.hop, self.message, load.path),
             (true, true) => (Self::CONTEXT_SWITCH, self.message, load.mean),
             // Each message wakes a rank, and the busiest has only one of at least two cores.

@@ -14,9 +14,9 @@ const ALL_REDUCE: [Strategy; 8] =
 const TREES: [Strategy; 4] = [Centralized, Tree(1), Tree(2), Tree(5)];
 
 fn topology(size: usize, host: impl Fn(usize) -> usize) -> Topology {
-    let place =
+    let location =
         |rank| Location { machine: host(rank), host: host(rank), process: rank, crowded: false };
-    Topology::new((0..size).map(place).collect())
+    Topology::new((0..size).map(location).collect())
 }
 
 /// One host, hosts of three, and ranks dealt out over hosts of unequal size.
@@ -37,10 +37,10 @@ fn select(
     bytes: usize,
     single_step: bool,
     topology: &Topology,
-    wishes: Preferences,
+    preferences: Preferences,
 ) -> Recipe {
     let request = Request { collective, bytes, single_step, is_even: true };
-    let catalog = Catalog::new(wishes, Vec::new(), TuningTable::default());
+    let catalog = Catalog::new(preferences, Vec::new(), TuningTable::default());
     Recipe { collective, algorithm: catalog.select(request, topology).algorithm }
 }
 
@@ -105,14 +105,14 @@ fn whatever_is_asked_for_half_types_are_rounded_once() {
         for (collective, strategies) in collectives(topology.size()) {
             for whole in strategies.into_iter().chain([Auto, Hierarchical]) {
                 let levels = Levels { whole, ..Levels::default() };
-                let wishes = Preferences {
+                let preferences = Preferences {
                     all_reduce: levels,
                     reduce: levels,
                     broadcast: levels,
                     blocks: levels,
                 };
                 for bytes in [0, 1 << 16, 1 << 30] {
-                    prove(select(collective, bytes, true, &topology, wishes), &topology, true);
+                    prove(select(collective, bytes, true, &topology, preferences), &topology, true);
                 }
             }
         }

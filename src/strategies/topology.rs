@@ -53,12 +53,12 @@ impl Topology {
 
     /// What a tuning table knows the group by, and keeps.
     pub fn shape(&self) -> String {
-        let link = if self.one_process { "threads" } else { "processes" };
+        let kind = if self.one_process { "threads" } else { "processes" };
         let cores = if self.crowded { ", more than cores" } else { "" };
         let (size, hosts, channels, servers) =
             (self.size(), self.hosts.len(), self.channels, self.servers);
         match hosts {
-            1 => format!("{size} {link}{cores}"),
+            1 => format!("{size} {kind}{cores}"),
             _ => format!(
                 "{size} ranks on {hosts} hosts, {channels} connections, {servers} servers{cores}"
             ),

@@ -5,12 +5,12 @@ use super::plan::Operand::Output;
 use super::plan::{Builder, Operand, Span, Team, Terms};
 
 /// One rank's neighbours in a tree.
-pub struct Node {
+pub struct TreeNode {
     pub parent: Option<Operand>,
     pub children: Vec<Operand>,
 }
 
-impl Node {
+impl TreeNode {
     /// The tree is filled level by level, starting from the rank at position `root`.
     pub fn new(team: Team, root: usize, strategy: Strategy) -> Self {
         let size = team.size();

@@ -41,10 +41,10 @@ pub struct TraceFile {
     /// A forked child must leave the file alone.
     process: u32,
     pending: Mutex<Vec<(u32, Event)>>,
-    writer: Mutex<Writer>,
+    writer: Mutex<TraceWriter>,
 }
 
-struct Writer {
+struct TraceWriter {
     /// `None` once writing has failed.
     file: Option<File>,
     /// What Perfetto takes for the rank's process id.
@@ -88,7 +88,7 @@ impl TraceFile {
 
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let epoch = (Instant::now(), now.saturating_add_signed(clock_offset));
-        let writer = Mutex::new(Writer {
+        let writer = Mutex::new(TraceWriter {
             file: Some(file),
             pid,
             epoch,
@@ -165,7 +165,7 @@ impl std::fmt::Display for Nanoseconds {
     }
 }
 
-impl Writer {
+impl TraceWriter {
     fn time(&self, instant: Instant) -> Nanoseconds {
         Nanoseconds(self.epoch.1 + instant.duration_since(self.epoch.0).as_nanos() as u64)
     }

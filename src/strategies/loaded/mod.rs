@@ -57,19 +57,21 @@ impl ExecutionPlan {
         PlanBuilder::new(strategy, collective, ranks, ranks).plans().map_err(refuse)?;
         let per_host = ranks.div_ceil(hosts.max(1));
         let whole = Strategy::of(collective, strategy).map_err(refuse)?;
-        let place = |rank| Location {
+        let location = |rank| Location {
             machine: rank / per_host,
             host: rank / per_host,
             process: rank,
             crowded: false,
         };
-        let topology = Topology::new((0..ranks).map(place).collect());
+        let topology = Topology::new((0..ranks).map(location).collect());
         let levels = Levels { whole, ..Levels::default() };
-        let wishes =
+        let preferences =
             Preferences { all_reduce: levels, reduce: levels, broadcast: levels, blocks: levels };
         let request = Request { collective, bytes: 1 << 20, single_step: false, is_even: true };
-        let recipe =
-            Recipe { collective, algorithm: selector::built_in(request, &topology, &wishes).0 };
+        let recipe = Recipe {
+            collective,
+            algorithm: selector::built_in(request, &topology, &preferences).0,
+        };
         PlanBuilder::of(
             strategy,
             collective,

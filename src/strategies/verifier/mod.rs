@@ -5,15 +5,15 @@
 //! executor's memory safety rests on what is checked here.
 
 mod claim;
-mod machine;
 mod outcome;
 mod symbol;
+mod symbolic_rank;
 
 use std::collections::{HashMap, VecDeque};
 
 pub use self::claim::Claim;
-use self::machine::Machine;
 use self::symbol::{Ranks, Symbol};
+use self::symbolic_rank::SymbolicRank;
 use super::plan::{Operand, Plan, Span, Step, WINDOW};
 use crate::collective::Collective;
 use crate::rank::Rank;
@@ -54,9 +54,9 @@ struct Message {
     hops: usize,
 }
 
-struct Run<'a> {
+struct Simulation<'a> {
     claim: Claim<'a>,
-    machines: Vec<Machine>,
+    states: Vec<SymbolicRank>,
     queues: HashMap<(Rank, Rank), VecDeque<Message>>,
     proof: Proof,
 }
@@ -65,12 +65,12 @@ struct Run<'a> {
 pub fn verify(claim: Claim) -> Result<Proof, String> {
     let run = |in_place| {
         let claim = Claim { in_place, ..claim };
-        let machines =
-            Rank::all(claim.plans.len()).map(|rank| Machine::new(&claim, rank)).collect();
+        let states =
+            Rank::all(claim.plans.len()).map(|rank| SymbolicRank::new(&claim, rank)).collect();
         let proof = Proof { is_single_step: true, ..Proof::default() };
-        let mut run = Run { claim, machines, queues: HashMap::new(), proof };
+        let mut run = Simulation { claim, states, queues: HashMap::new(), proof };
         run.finish()?;
-        outcome::check(&claim, &run.machines).map(|()| run.proof)
+        outcome::check(&claim, &run.states).map(|()| run.proof)
     };
     let proof = run(false)?;
     if claim.in_place {
@@ -79,13 +79,13 @@ pub fn verify(claim: Claim) -> Result<Proof, String> {
     Ok(proof)
 }
 
-impl<'a> Run<'a> {
+impl<'a> Simulation<'a> {
     fn step_of(&self, rank: Rank) -> Option<&'a Step> {
-        self.claim.plans[rank.index()].steps.get(self.machines[rank.index()].next)
+        self.claim.plans[rank.index()].steps.get(self.states[rank.index()].next)
     }
 
     fn finish(&mut self) -> Result<(), String> {
-        let all = Rank::all(self.machines.len());
+        let all = Rank::all(self.states.len());
         for (rank, plan) in all.clone().zip(self.claim.plans) {
             for (index, step) in plan.steps.iter().enumerate() {
                 self.check_form(rank, plan, step)
@@ -97,16 +97,16 @@ impl<'a> Run<'a> {
             while let Some(step) =
                 self.step_of(rank).filter(|step| self.awaited(rank, step).is_none())
             {
-                let index = self.machines[rank.index()].next;
+                let index = self.states[rank.index()].next;
                 self.execute(rank, step)
                     .map_err(|fault| format!("{rank}, step {index}: {fault}"))?;
-                self.machines[rank.index()].next += 1;
+                self.states[rank.index()].next += 1;
                 awake.extend(step.operands().filter_map(Operand::peer));
             }
         }
         if let Some((rank, step)) = all.clone().find_map(|rank| Some((rank, self.step_of(rank)?))) {
             let (index, peer) =
-                (self.machines[rank.index()].next, self.awaited(rank, step).unwrap_or(rank));
+                (self.states[rank.index()].next, self.awaited(rank, step).unwrap_or(rank));
             return Err(format!(
                 "{rank}, step {index}: deadlock, waiting for {peer} over {}",
                 step.span
@@ -143,7 +143,7 @@ impl<'a> Run<'a> {
             peers.sort_unstable();
             let twice = peers.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
             if let Some(peer) = twice
-                .or(peers.into_iter().find(|&it| it == rank || it.index() >= self.machines.len()))
+                .or(peers.into_iter().find(|&it| it == rank || it.index() >= self.states.len()))
             {
                 return Err(format!(
                     "{span} names {peer}, which is itself, is not in the group, or is named twice"
@@ -158,8 +158,7 @@ impl<'a> Run<'a> {
         let queue = |from, to| self.queues.get(&(from, to)).into_iter().flatten();
         // A loan takes up room until it is back, and so does all that is sent after it.
         let is_full = |&(peer, operand): &(Rank, Operand)| {
-            let loans =
-                || self.machines[rank.index()].loans.iter().filter(|loan| loan.peer == peer);
+            let loans = || self.states[rank.index()].loans.iter().filter(|loan| loan.peer == peer);
             let queued = loans().count()
                 + queue(rank, peer).filter(|it| it.sent_as != Operand::Loan(peer)).count();
             let behind_loan = loans()
@@ -180,10 +179,10 @@ impl<'a> Run<'a> {
 
     fn execute(&mut self, rank: Rank, step: &Step) -> Result<(), String> {
         let Claim { size, collective, is_loaded, .. } = self.claim;
-        let machine = &mut self.machines[rank.index()];
+        let state = &mut self.states[rank.index()];
         let arrivals =
             step.sources.iter().filter_map(|it| self.queues.get(&(it.peer()?, rank))?.front());
-        machine.time = arrivals.map(|message| message.time).fold(machine.time, usize::max) + 1;
+        state.time = arrivals.map(|message| message.time).fold(state.time, usize::max) + 1;
 
         let terms = step.sources.iter().map(|&source| self.read(rank, step, source));
         let terms = terms.collect::<Result<Vec<_>, _>>()?;
@@ -202,25 +201,25 @@ impl<'a> Run<'a> {
             for (symbol, chunk) in result.iter_mut().zip(step.span.chunks()) {
                 symbol.complete(size).map_err(|fault| format!("chunk {chunk} {fault}"))?;
             }
-            self.proof.completions.push((rank, self.machines[rank.index()].next));
+            self.proof.completions.push((rank, self.states[rank.index()].next));
         }
         self.proof.is_single_step &= completes || !is_sum;
         step.destinations.iter().try_for_each(|&to| self.write(rank, step, to, result.clone()))
     }
 
     fn read(&mut self, rank: Rank, step: &Step, source: Operand) -> Result<Vec<Symbol>, String> {
-        let machine = &mut self.machines[rank.index()];
-        let Some(peer) = source.peer() else { return machine.read(&self.claim, source, step.span) };
+        let state = &mut self.states[rank.index()];
+        let Some(peer) = source.peer() else { return state.read(&self.claim, source, step.span) };
         let message = self
             .queues
             .get_mut(&(peer, rank))
             .and_then(VecDeque::pop_front)
             .expect("it was awaited");
-        machine.heard.absorb(&message.heard);
-        machine.hops = machine.hops.max(message.hops + 1);
-        self.proof.hops = self.proof.hops.max(machine.hops);
+        state.heard.absorb(&message.heard);
+        state.hops = state.hops.max(message.hops + 1);
+        self.proof.hops = self.proof.hops.max(state.hops);
         if self.claim.is_loaded {
-            let (from, to) = ((peer.index(), message.time), (rank.index(), machine.time));
+            let (from, to) = ((peer.index(), message.time), (rank.index(), state.time));
             self.proof.transfers.push(Transfer {
                 from,
                 to,
@@ -233,8 +232,8 @@ impl<'a> Run<'a> {
             (Operand::Peer(_), Operand::Peer(_)) => !replies,
             (Operand::Loan(_), Operand::Peer(_)) => replies,
             (Operand::Reply(_), Operand::Loan(_)) => {
-                let oldest = machine.loans.iter().position(|loan| loan.peer == peer);
-                oldest.is_some_and(|at| machine.loans.remove(at).span == step.span)
+                let oldest = state.loans.iter().position(|loan| loan.peer == peer);
+                oldest.is_some_and(|at| state.loans.remove(at).span == step.span)
                     && step.sources.len() == 1
                     && step.destinations == [Operand::Output]
             }
@@ -264,21 +263,21 @@ impl<'a> Run<'a> {
         to: Operand,
         symbols: Vec<Symbol>,
     ) -> Result<(), String> {
-        let machine = &mut self.machines[rank.index()];
-        let Some(peer) = to.peer() else { return machine.write(to, step.span, symbols) };
+        let state = &mut self.states[rank.index()];
+        let Some(peer) = to.peer() else { return state.write(to, step.span, symbols) };
         if to == Operand::Reply(peer) && !step.sources.contains(&Operand::Peer(peer)) {
             return Err(format!(
                 "{} is a reply to {peer}, which has lent nothing to this step",
                 step.span
             ));
         }
-        machine.note_sent(to, step.span);
-        let Machine { time, hops, .. } = *machine;
+        state.note_sent(to, step.span);
+        let SymbolicRank { time, hops, .. } = *state;
         let message = Message {
             span: step.span,
             symbols,
             sent_as: to,
-            heard: machine.heard.clone(),
+            heard: state.heard.clone(),
             time,
             hops,
         };

@@ -1,8 +1,8 @@
 //! What each rank must end with: the definition of each collective.
 
 use super::claim::Claim;
-use super::machine::Machine;
 use super::symbol::Symbol;
+use super::symbolic_rank::SymbolicRank;
 use crate::collective::Collective;
 use crate::rank::Rank;
 
@@ -29,12 +29,12 @@ fn expected(claim: &Claim, rank: Rank, chunk: usize) -> Expected {
     }
 }
 
-pub fn check(claim: &Claim, machines: &[Machine]) -> Result<(), String> {
-    for (rank, machine) in Rank::all(claim.size).zip(machines) {
-        for (chunk, found) in machine.output.iter().enumerate() {
+pub fn check(claim: &Claim, states: &[SymbolicRank]) -> Result<(), String> {
+    for (rank, state) in Rank::all(claim.size).zip(states) {
+        for (chunk, found) in state.output.iter().enumerate() {
             let (symbol, step) =
                 found.as_ref().map_or((None, None), |(symbol, step)| (Some(symbol), *step));
-            let first = machines[0].output[chunk].as_ref().map(|(symbol, _)| symbol);
+            let first = states[0].output[chunk].as_ref().map(|(symbol, _)| symbol);
             let fault = match (expected(claim, rank, chunk), symbol) {
                 (Expected::Untouched, _) => {
                     step.map(|_| "is written, though this rank does not get it".into())
@@ -59,10 +59,8 @@ pub fn check(claim: &Claim, machines: &[Machine]) -> Result<(), String> {
             }
         }
         let mut sources = claim.plans[rank.index()].steps.iter().flat_map(|step| &step.sources);
-        if let Some(unheard) = machine
-            .heard
-            .first_missing(claim.size)
-            .filter(|_| sources.any(|it| it.peer().is_some()))
+        if let Some(unheard) =
+            state.heard.first_missing(claim.size).filter(|_| sources.any(|it| it.peer().is_some()))
         {
             return Err(format!(
                 "{rank} receives, but hears nothing of {unheard}, and would miss a mismatch: add a signal"

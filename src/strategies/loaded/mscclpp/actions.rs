@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::budget::Budget;
-use super::flow::{Flow, Location, Operand};
+use super::flow::{BufferChunk, ChunkOperand, Flow};
 use super::format::{Block, Buffer, Chunks, File, Operation, Pipeline, References};
 use super::parts::Position;
 use crate::strategies::loaded::builder::MOST_CHUNKS;
@@ -28,10 +28,10 @@ pub enum Counter<'a> {
     Barrier {
         rank: usize,
         id: usize,
-        turn: usize,
+        pass: usize,
     },
     /// The flag of a packet, which its reader waits for.
-    Packet(Location),
+    Packet(BufferChunk),
 }
 
 impl Counter<'_> {
@@ -52,13 +52,13 @@ pub enum Action<'a> {
     Await(Counter<'a>, usize),
     /// Reduces the sources, and writes the result to every destination.
     Move {
-        sources: Vec<Operand>,
-        destinations: Vec<Operand>,
+        sources: Vec<ChunkOperand>,
+        destinations: Vec<ChunkOperand>,
     },
 }
 
 /// One operation.
-pub struct Step<'a> {
+pub struct BlockStep<'a> {
     pub name: &'a str,
     pub pipeline: Option<Pipeline>,
     pub actions: Vec<Action<'a>>,
@@ -68,7 +68,7 @@ pub struct Step<'a> {
 pub struct Thread<'a> {
     pub rank: usize,
     pub block: usize,
-    pub steps: Vec<Step<'a>>,
+    pub steps: Vec<BlockStep<'a>>,
 }
 
 impl Thread<'_> {
@@ -88,18 +88,18 @@ pub fn threads<'a>(
     for (rank, gpu) in file.gpus.iter().enumerate() {
         for (index, block) in gpu.threadblocks.iter().enumerate() {
             let mut thread = Thread { rank, block: index, steps: Vec::new() };
-            let mut barrier_turns = HashMap::new();
+            let mut barrier_passes = HashMap::new();
             for (operation, pipeline) in block.operations() {
                 let name = operation.name.as_str();
                 let site = Site { file, flow, rank, block, operation, pipeline, position };
-                let actions = site.actions(&mut barrier_turns, budget).map_err(|fault| {
+                let actions = site.actions(&mut barrier_passes, budget).map_err(|fault| {
                     format!("{}: {fault}", thread.describe(thread.steps.len(), name))
                 })?;
                 operands += actions.iter().map(Action::operands).sum::<usize>();
                 if operands > MOST_OPERANDS {
                     return Err(format!("its operations name more than {MOST_OPERANDS} chunks"));
                 }
-                thread.steps.push(Step { name, pipeline, actions });
+                thread.steps.push(BlockStep { name, pipeline, actions });
             }
             threads.push(thread);
         }
@@ -156,7 +156,7 @@ fn resolve(references: &[References], channel_type: &str, id: usize) -> Option<u
 impl<'a> Site<'a, '_> {
     fn actions(
         &self,
-        barrier_turns: &mut HashMap<usize, usize>,
+        barrier_passes: &mut HashMap<usize, usize>,
         budget: &mut Budget,
     ) -> Result<Vec<Action<'a>>, String> {
         budget.spend(Budget::OPERAND)?;
@@ -172,9 +172,9 @@ impl<'a> Site<'a, '_> {
             "sem_release" => each(self.semaphores()?, Action::Signal),
             "sem_acquire" => each(self.semaphores()?, Action::Take),
             "barrier" => {
-                let turn = barrier_turns.entry(*barrier_id).or_default();
-                *turn += 1;
-                let counter = Counter::Barrier { rank: self.rank, id: *barrier_id, turn: *turn };
+                let pass = barrier_passes.entry(*barrier_id).or_default();
+                *pass += 1;
+                let counter = Counter::Barrier { rank: self.rank, id: *barrier_id, pass: *pass };
                 vec![Action::Signal(counter), Action::Await(counter, *num_threadblocks)]
             }
             "copy" | "put" | "get" => self.copies(Packets::NONE, budget)?,
@@ -266,7 +266,7 @@ impl<'a> Site<'a, '_> {
             for offset in 0..size {
                 let sources = self.operands(sources, offset, packets.sources)?;
                 let destinations = self.operands(destinations, offset, packets.destinations)?;
-                let flags = |side: &[Operand]| -> Vec<_> {
+                let flags = |side: &[ChunkOperand]| -> Vec<_> {
                     side.iter().filter(|it| it.is_packet).map(|it| Counter::Packet(it.at)).collect()
                 };
                 let raised = flags(&destinations);
@@ -301,18 +301,18 @@ impl<'a> Site<'a, '_> {
         side: &[Chunks],
         offset: usize,
         first_packet: usize,
-    ) -> Result<Vec<Operand>, String> {
+    ) -> Result<Vec<ChunkOperand>, String> {
         let operand = |(index, chunks)| {
             let (at, is_packet) = (self.locate(chunks, offset)?, index >= first_packet);
             match is_packet && at.buffer != Buffer::Scratch {
                 true => Err(format!("{at} is used for packets, which lie in scratch buffers only")),
-                false => Ok(Operand { at, is_packet }),
+                false => Ok(ChunkOperand { at, is_packet }),
             }
         };
         side.iter().enumerate().map(operand).collect()
     }
 
-    fn locate(&self, chunks: &Chunks, offset: usize) -> Result<Location, String> {
+    fn locate(&self, chunks: &Chunks, offset: usize) -> Result<BufferChunk, String> {
         let (rank, buffer) = match (chunks.buffer, chunks.buffer_id) {
             (Some(buffer), None) => (self.rank, buffer),
             (None, Some(id)) => {
@@ -338,7 +338,7 @@ fn check_overlap(actions: &[Action]) -> Result<(), String> {
         writers.extend(destinations.iter().map(|operand| (operand.at, index)));
     }
     for (index, sources, destinations) in moves {
-        let is_contested = |it: &&Operand| writers.get(&it.at).is_some_and(|&by| by != index);
+        let is_contested = |it: &&ChunkOperand| writers.get(&it.at).is_some_and(|&by| by != index);
         if let Some(operand) = sources.iter().chain(destinations).find(is_contested) {
             return Err(format!("its operands overlap at {}", operand.at));
         }

@@ -12,21 +12,21 @@ use crate::strategies::loaded::builder::{MOST_CHUNKS, MOST_SCRATCH};
 use crate::strategies::loaded::{Place, PlanBuilder, Protocol};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Location {
+pub struct BufferChunk {
     pub rank: usize,
     pub buffer: Buffer,
     pub index: usize,
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for BufferChunk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "chunk {} of the {:?} buffer of rank {}", self.index, self.buffer, self.rank)
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct Operand {
-    pub at: Location,
+pub struct ChunkOperand {
+    pub at: BufferChunk,
     /// Whether the data lies there between flags.
     pub is_packet: bool,
 }
@@ -45,7 +45,7 @@ pub struct Flow<'a> {
     file: &'a File,
     collective: Collective,
     per_block: usize,
-    values: HashMap<Location, Value>,
+    values: HashMap<BufferChunk, Value>,
     /// For each rank. Terms that come from other ranks have an index past the scratch buffer's.
     slots: Vec<HashMap<(Buffer, usize), usize>>,
     plan: PlanBuilder,
@@ -94,7 +94,7 @@ impl<'a> Flow<'a> {
     }
 
     /// In the whole's numbers, and with one name for input and output if they are one.
-    pub fn locate(&self, rank: usize, buffer: Buffer, index: usize) -> Result<Location, String> {
+    pub fn locate(&self, rank: usize, buffer: Buffer, index: usize) -> Result<BufferChunk, String> {
         let gpu = self.file.gpus.get(rank).ok_or(format!("there is no rank {rank}"))?;
         let (length, alias) = match buffer {
             Buffer::Input => (gpu.input_chunks, buffer),
@@ -104,21 +104,23 @@ impl<'a> Flow<'a> {
             Buffer::Scratch => (gpu.scratch_chunks.min(MOST_CHUNKS), buffer),
         };
         match index < length {
-            true => Ok(Location { rank, buffer: alias, index: self.offset(rank, buffer) + index }),
+            true => {
+                Ok(BufferChunk { rank, buffer: alias, index: self.offset(rank, buffer) + index })
+            }
             false => Err(format!(
                 "chunk {index} of the {buffer:?} buffer of rank {rank} is out of bounds"
             )),
         }
     }
 
-    fn value(&self, at: Location) -> Option<Value> {
+    fn value(&self, at: BufferChunk) -> Option<Value> {
         let own = at.index.wrapping_sub(self.offset(at.rank, Buffer::Input))
             < self.file.gpus[at.rank].input_chunks;
         let input = Value { place: Place::Input, chunk: at.index, first_term: at.rank };
         self.values.get(&at).copied().or((at.buffer == Buffer::Input && own).then_some(input))
     }
 
-    fn slot(&mut self, Location { rank, buffer, index }: Location) -> Result<Place, String> {
+    fn slot(&mut self, BufferChunk { rank, buffer, index }: BufferChunk) -> Result<Place, String> {
         let next = self.slots[rank].len();
         match *self.slots[rank].entry((buffer, index)).or_insert(next) {
             slot @ ..MOST_SCRATCH => Ok(Place::Scratch(slot)),
@@ -131,20 +133,20 @@ impl<'a> Flow<'a> {
     pub fn reduce(
         &mut self,
         rank: usize,
-        sources: &[Operand],
-        destinations: &[Operand],
+        sources: &[ChunkOperand],
+        destinations: &[ChunkOperand],
     ) -> Result<(), String> {
         let mut terms = Vec::new();
-        for (turn, &Operand { at, .. }) in sources.iter().enumerate() {
+        for (source, &ChunkOperand { at, .. }) in sources.iter().enumerate() {
             let mut value =
                 self.value(at).ok_or_else(|| format!("{at} is read while unwritten"))?;
             if at.rank != rank {
                 let (chunks, slot) = (
                     value.chunk..value.chunk + 1,
-                    self.slot(Location {
+                    self.slot(BufferChunk {
                         rank,
                         buffer: Buffer::Scratch,
-                        index: MOST_CHUNKS + turn,
+                        index: MOST_CHUNKS + source,
                     })?,
                 );
                 self.plan.step(at.rank, chunks.clone(), [value.place], [Place::Peer(rank)]);
@@ -165,7 +167,7 @@ impl<'a> Flow<'a> {
         let chunks = result.chunk..result.chunk + 1;
 
         let mut places = Vec::new();
-        for &Operand { at, .. } in destinations {
+        for &ChunkOperand { at, .. } in destinations {
             let place = self.slot(at)?;
             let target = if at.rank == rank { place } else { Place::Peer(at.rank) };
             self.values.insert(at, Value { place, ..result });

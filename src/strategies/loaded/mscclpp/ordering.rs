@@ -9,25 +9,25 @@ use std::collections::{HashMap, HashSet};
 use super::actions::{Action, Counter};
 use super::budget::Budget;
 use super::format::File;
-use super::schedule::Event;
+use super::schedule::BlockEvent;
 
 /// Bounds the memory that all clocks of a pass take.
 const MOST_ENTRIES: usize = 1 << 26;
 
 /// The n-th action of a thread, from 1.
 #[derive(Clone, Copy)]
-pub struct Moment {
+pub struct Timestamp {
     thread_id: usize,
     time: u32,
 }
 
 /// How many actions of each thread are known to be done.
 #[derive(Clone)]
-pub struct Clock(Vec<u32>);
+pub struct VectorClock(Vec<u32>);
 
-impl Clock {
-    pub fn follows(&self, moment: Moment) -> bool {
-        self.0[moment.thread_id] >= moment.time
+impl VectorClock {
+    pub fn follows(&self, timestamp: Timestamp) -> bool {
+        self.0[timestamp.thread_id] >= timestamp.time
     }
 
     pub fn has_heard_from(&self, thread_id: usize) -> bool {
@@ -42,31 +42,31 @@ impl Clock {
 #[derive(Default)]
 struct History {
     /// Each with the clock that follows it and all those before.
-    signals: Vec<(Moment, Clock)>,
-    takes: Vec<Moment>,
+    signals: Vec<(Timestamp, VectorClock)>,
+    takes: Vec<Timestamp>,
 }
 
-pub struct Ordering<'a> {
+pub struct HappensBefore<'a> {
     file: &'a File,
-    clocks: Vec<Clock>,
+    clocks: Vec<VectorClock>,
     histories: HashMap<Counter<'a>, History>,
     /// Each says that the first so many signals of a counter can be overtaken.
     overtaken: HashSet<(Counter<'a>, usize)>,
     has_found_more: bool,
 }
 
-impl<'a> Ordering<'a> {
-    pub fn new(file: &'a File, threads: usize, events: &[Event]) -> Result<Self, String> {
+impl<'a> HappensBefore<'a> {
+    pub fn new(file: &'a File, threads: usize, events: &[BlockEvent]) -> Result<Self, String> {
         let signals = events.iter().filter(|it| matches!(it.action, Action::Signal(_))).count();
         if (threads + signals).saturating_mul(threads) > MOST_ENTRIES {
             return Err("it has too many thread blocks that wait for each other".into());
         }
-        let clocks = vec![Clock(vec![0; threads]); threads];
+        let clocks = vec![VectorClock(vec![0; threads]); threads];
         let (histories, overtaken) = Default::default();
         Ok(Self { file, clocks, histories, overtaken, has_found_more: false })
     }
 
-    pub fn clock(&self, thread_id: usize) -> &Clock {
+    pub fn clock(&self, thread_id: usize) -> &VectorClock {
         &self.clocks[thread_id]
     }
 
@@ -79,10 +79,14 @@ impl<'a> Ordering<'a> {
         std::mem::take(&mut self.has_found_more)
     }
 
-    pub fn advance(&mut self, event: &Event<'a>, budget: &mut Budget) -> Result<Moment, String> {
+    pub fn advance(
+        &mut self,
+        event: &BlockEvent<'a>,
+        budget: &mut Budget,
+    ) -> Result<Timestamp, String> {
         let thread_id = event.thread_id;
         self.clocks[thread_id].0[thread_id] += 1;
-        let now = Moment { thread_id, time: self.clocks[thread_id].0[thread_id] };
+        let now = Timestamp { thread_id, time: self.clocks[thread_id].0[thread_id] };
         let (Action::Signal(counter) | Action::Take(counter) | Action::Await(counter, _)) =
             *event.action
         else {

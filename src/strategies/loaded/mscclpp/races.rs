@@ -5,16 +5,16 @@ use std::ops::Range;
 
 use super::actions::{Action, Thread};
 use super::budget::Budget;
-use super::flow::{Location, Operand};
+use super::flow::{BufferChunk, ChunkOperand};
 use super::format::{Buffer, File};
-use super::ordering::{Clock, Moment, Ordering};
-use super::schedule::Event;
+use super::ordering::{HappensBefore, Timestamp, VectorClock};
+use super::schedule::BlockEvent;
 
 #[derive(Clone, Copy)]
 struct Access<'a> {
-    event: Event<'a>,
-    moment: Moment,
-    operand: Operand,
+    event: BlockEvent<'a>,
+    timestamp: Timestamp,
+    operand: ChunkOperand,
 }
 
 /// The last write to a chunk, and the reads since.
@@ -25,7 +25,7 @@ struct Accesses<'a> {
 }
 
 impl<'a> Accesses<'a> {
-    fn read(&mut self, access: Access<'a>, clock: &Clock) -> Result<(), String> {
+    fn read(&mut self, access: Access<'a>, clock: &VectorClock) -> Result<(), String> {
         if let Some(write) = self.write {
             access.check_follows(&write, clock)?;
             if write.operand.is_packet != access.operand.is_packet {
@@ -37,15 +37,15 @@ impl<'a> Accesses<'a> {
         Ok(())
     }
 
-    fn write(&mut self, access: Access<'a>, clock: &Clock) -> Result<(), String> {
+    fn write(&mut self, access: Access<'a>, clock: &VectorClock) -> Result<(), String> {
         let mut earlier = self.write.replace(access).into_iter().chain(self.reads.drain(..));
         earlier.try_for_each(|earlier| access.check_follows(&earlier, clock))
     }
 }
 
 impl Access<'_> {
-    fn check_follows(&self, earlier: &Self, clock: &Clock) -> Result<(), String> {
-        match clock.follows(earlier.moment) {
+    fn check_follows(&self, earlier: &Self, clock: &VectorClock) -> Result<(), String> {
+        match clock.follows(earlier.timestamp) {
             true => Ok(()),
             false => Err(format!("it races with {} over {}", earlier.event, self.operand.at)),
         }
@@ -55,10 +55,10 @@ impl Access<'_> {
 pub fn check<'a>(
     file: &'a File,
     threads: &[Thread],
-    events: &[Event<'a>],
+    events: &[BlockEvent<'a>],
     budget: &mut Budget,
 ) -> Result<(), String> {
-    let mut ordering = Ordering::new(file, threads.len(), events)?;
+    let mut ordering = HappensBefore::new(file, threads.len(), events)?;
     loop {
         // A later pass orders less, so a race in this one is a race in that one too.
         check_pass(threads, events, &mut ordering, budget)?;
@@ -70,22 +70,22 @@ pub fn check<'a>(
 
 fn check_pass<'a>(
     threads: &[Thread],
-    events: &[Event<'a>],
-    ordering: &mut Ordering<'a>,
+    events: &[BlockEvent<'a>],
+    ordering: &mut HappensBefore<'a>,
     budget: &mut Budget,
 ) -> Result<(), String> {
     let threads_of = |rank: usize| -> Range<usize> {
         threads.partition_point(|it| it.rank < rank)..threads.partition_point(|it| it.rank <= rank)
     };
-    let mut chunks: HashMap<Location, Accesses> = HashMap::new();
+    let mut chunks: HashMap<BufferChunk, Accesses> = HashMap::new();
     // An input or an output is its caller's before and after its rank runs the plan.
     let mut visits = Vec::new();
     for &event in events {
-        let moment = ordering.advance(&event, budget)?;
+        let timestamp = ordering.advance(&event, budget)?;
         let Action::Move { sources, destinations } = event.action else { continue };
         let clock = ordering.clock(event.thread_id);
         for (index, &operand) in sources.iter().chain(destinations).enumerate() {
-            let (access, at) = (Access { event, moment, operand }, operand.at);
+            let (access, at) = (Access { event, timestamp, operand }, operand.at);
             budget.spend(Budget::LOOKUP + threads_of(at.rank).len())?;
             let accesses = chunks.entry(at).or_default();
             let outcome = match index < sources.len() {
@@ -101,8 +101,8 @@ fn check_pass<'a>(
             }
         }
     }
-    for Access { event, moment, operand: Operand { at, .. } } in visits {
-        if !threads_of(at.rank).any(|owner| ordering.clock(owner).follows(moment)) {
+    for Access { event, timestamp, operand: ChunkOperand { at, .. } } in visits {
+        if !threads_of(at.rank).any(|owner| ordering.clock(owner).follows(timestamp)) {
             return Err(format!("{event}: it may use {at} after that rank has finished"));
         }
     }

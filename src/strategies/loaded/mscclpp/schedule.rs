@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::actions::{Action, Counter, Step, Thread};
+use super::actions::{Action, BlockStep, Counter, Thread};
 use super::budget::Budget;
 use super::format::File;
 
 /// One action, as it is run.
 #[derive(Clone, Copy)]
-pub struct Event<'a> {
+pub struct BlockEvent<'a> {
     pub thread: &'a Thread<'a>,
     /// The thread's place among those of all ranks.
     pub thread_id: usize,
@@ -17,21 +17,21 @@ pub struct Event<'a> {
     pub action: &'a Action<'a>,
 }
 
-impl<'a> Event<'a> {
-    fn step(&self) -> &'a Step<'a> {
+impl<'a> BlockEvent<'a> {
+    fn step(&self) -> &'a BlockStep<'a> {
         &self.thread.steps[self.step]
     }
 }
 
-impl fmt::Display for Event<'_> {
+impl fmt::Display for BlockEvent<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.thread.describe(self.step, self.step().name))
     }
 }
 
-fn events_of<'a>(thread_id: usize, thread: &'a Thread<'a>) -> impl Iterator<Item = Event<'a>> {
-    thread.steps.iter().enumerate().flat_map(move |(step, Step { actions, .. })| {
-        actions.iter().map(move |action| Event { thread, thread_id, step, action })
+fn events_of<'a>(thread_id: usize, thread: &'a Thread<'a>) -> impl Iterator<Item = BlockEvent<'a>> {
+    thread.steps.iter().enumerate().flat_map(move |(step, BlockStep { actions, .. })| {
+        actions.iter().map(move |action| BlockEvent { thread, thread_id, step, action })
     })
 }
 
@@ -40,9 +40,9 @@ pub fn run<'a>(
     file: &File,
     threads: &'a [Thread<'a>],
     budget: &mut Budget,
-) -> Result<Vec<Event<'a>>, String> {
+) -> Result<Vec<BlockEvent<'a>>, String> {
     let mut counts: HashMap<Counter, i64> = HashMap::new();
-    let mut attempt = |event: &Event<'a>| {
+    let mut attempt = |event: &BlockEvent<'a>| {
         let (counter, needed, change) = match *event.action {
             Action::Move { .. } => return true,
             Action::Signal(counter) => (counter, i64::MIN, 1),
@@ -81,9 +81,9 @@ pub fn run<'a>(
 
 /// A signal that is left over would let a wait through too soon: in the next call, or in the next
 /// pass of its pipeline. A barrier with more thread blocks than it waits for pairs them by chance.
-pub fn check_balance(events: &[Event]) -> Result<(), String> {
+pub fn check_balance(events: &[BlockEvent]) -> Result<(), String> {
     // Pipelines make equally many passes if they take equally much of a chunk in each.
-    let pace = |event: &Event| {
+    let pace = |event: &BlockEvent| {
         event.step().pipeline.map(|it| it.unit_size.get() / u64::from(it.num_chunks.get()))
     };
     let mut surplus: HashMap<_, i64> = HashMap::new();

@@ -16,7 +16,7 @@ pub struct Loan {
     pub age: usize,
 }
 
-pub struct Machine {
+pub struct SymbolicRank {
     pub next: usize,
     pub time: usize,
     pub hops: usize,
@@ -30,7 +30,7 @@ pub struct Machine {
     pub loans: Vec<Loan>,
 }
 
-impl Machine {
+impl SymbolicRank {
     pub fn new(claim: &Claim, rank: Rank) -> Self {
         let is_server = rank.index() >= claim.size;
         let has_input = |chunk: usize| match claim.collective {
