@@ -5,14 +5,14 @@ pub(crate) mod checksum;
 pub(crate) mod device;
 mod number;
 mod staging;
-mod storage;
+mod widen;
 
 use fearless_simd::{Level, Simd, dispatch};
 use half::{bf16, f16};
 
 use self::number::{Max, Mean, Min, Number, Operator, Prod, Sum};
 pub(crate) use self::staging::{SMALLEST_STAGED, Stager};
-use self::storage::Storage;
+use self::widen::Widen;
 use crate::element::{DataType, ReduceOperation};
 
 /// The operands of one kernel run, each `bytes` long and of any alignment.
@@ -98,7 +98,7 @@ unsafe fn copy(tile: &Tile) {
 
 fn pick<T, Work, Wide, const BLOCK: usize>(op: ReduceOperation) -> unsafe fn(&Tile)
 where
-    T: Storage<Work> + Storage<Wide>,
+    T: Widen<Work> + Widen<Wide>,
     Work: Number,
     Wide: Number,
 {
@@ -111,13 +111,13 @@ where
     }
 }
 
-unsafe fn reduce<T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(tile: &Tile) {
+unsafe fn reduce<T: Widen<W>, W: Number, Op: Operator, const BLOCK: usize>(tile: &Tile) {
     // SAFETY: the caller promises what `Kernel::run` asks for.
     unsafe { reduce_at::<T, W, Op, BLOCK>(Level::new(), tile) }
 }
 
 #[inline(always)]
-unsafe fn reduce_at<T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(
+unsafe fn reduce_at<T: Widen<W>, W: Number, Op: Operator, const BLOCK: usize>(
     level: Level,
     tile: &Tile,
 ) {
@@ -126,7 +126,7 @@ unsafe fn reduce_at<T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(
 }
 
 #[inline(always)]
-unsafe fn vectorised<S: Simd, T: Storage<W>, W: Number, Op: Operator, const BLOCK: usize>(
+unsafe fn vectorised<S: Simd, T: Widen<W>, W: Number, Op: Operator, const BLOCK: usize>(
     simd: S,
     tile: &Tile,
 ) {
@@ -159,7 +159,7 @@ unsafe fn vectorised<S: Simd, T: Storage<W>, W: Number, Op: Operator, const BLOC
 /// Reduces whole blocks of `N` elements between bytes `at` and `end`, and returns where it stopped. A block
 /// stays in registers from its first load to its last store, so a destination may be a source.
 #[inline(always)]
-unsafe fn blocks<S: Simd, T: Storage<W>, W: Number, Op: Operator, const N: usize>(
+unsafe fn blocks<S: Simd, T: Widen<W>, W: Number, Op: Operator, const N: usize>(
     simd: S,
     tile: &Tile,
     mut at: usize,
@@ -201,7 +201,7 @@ mod tests {
     }
 
     /// Every bit pattern of a half type, times a value that makes the product need rounding.
-    fn check_all_patterns<T: Storage<f32>>(widen: fn(T) -> f32, narrow: fn(f32) -> T) {
+    fn check_all_patterns<T: Widen<f32>>(widen: fn(T) -> f32, narrow: fn(f32) -> T) {
         let left: Vec<T> = (0..=u16::MAX).map(bytemuck::cast).collect();
         let right = vec![narrow(1.7); left.len()];
         for level in levels() {

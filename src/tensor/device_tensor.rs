@@ -24,7 +24,9 @@ use crate::device::Memory;
 use crate::device::gpu::{DeviceBuffers, device_error, follow_streams, part};
 use crate::element::{DataType, ReduceOperation};
 use crate::error::Result;
-use crate::kernels::device::{Direction, Reduction, Region, Terms, pack, partial_checksums};
+use crate::kernels::device::{
+    PackDirection, ReduceKernel, Region, Sources, pack, partial_checksums,
+};
 
 /// A user's features decide whether `Cube` is fused, without turning on any of ours.
 trait Unfuse: BackendTypes {
@@ -222,12 +224,12 @@ impl DeviceTensor {
     pub fn assign(&mut self, start: usize, source: &Self, elements: Range<usize>) {
         let from = Region { handle: source.tensor.handle.clone(), start: elements.start };
         let to = Region { handle: self.tensor.handle.clone(), start };
-        let copy = Reduction {
+        let copy = ReduceKernel {
             client: &self.tensor.client,
             data_type: self.data_type,
             op: ReduceOperation::Sum,
         };
-        copy.run(Terms::Apart(&[from]), &[to], elements.len());
+        copy.run(Sources::Apart(&[from]), &[to], elements.len());
     }
 
     /// Whether a result may overwrite this. Another stream's kernel may still be reading a buffer
@@ -295,13 +297,13 @@ impl DeviceTensor {
                 }));
             pack(&client, data_type, &bucket.tensor.handle, &pieces, direction);
         };
-        copy(tensors, Direction::Pack);
+        copy(tensors, PackDirection::Pack);
         bucket.lend_from(bucket.tensor.handle.clone(), whole.bytes(), None, call)?;
         // A stream that has followed this one in the call would not wait again for older buffers.
         for each in tensors.iter_mut() {
             each.tensor.handle = client.empty(each.bytes());
         }
-        copy(tensors, Direction::Unpack);
+        copy(tensors, PackDirection::Unpack);
         Ok(())
     }
 }

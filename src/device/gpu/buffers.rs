@@ -10,7 +10,7 @@ use crate::element::{DataType, ReduceOperation};
 use crate::error::CollectiveError;
 use crate::executor::CallSpec;
 use crate::group::Endpoint;
-use crate::kernels::device::Reduction;
+use crate::kernels::device::ReduceKernel;
 
 /// The device memory of one call. Input and output may be one handle, unless the call has blocks.
 #[derive(Clone)]
@@ -34,9 +34,9 @@ pub struct DeviceCall<'a> {
 
 impl DeviceCall<'_> {
     /// The call's kernel.
-    pub fn reduction(&self) -> Reduction<'_> {
+    pub fn reduction(&self) -> ReduceKernel<'_> {
         let op = self.spec.signature.op().unwrap_or(ReduceOperation::Sum);
-        Reduction { client: &self.buffers.client, data_type: self.buffers.data_type, op }
+        ReduceKernel { client: &self.buffers.client, data_type: self.buffers.data_type, op }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::collective::Collective;
 use crate::device::schedule::{ChunkRanges, Moves, Reducers};
 use crate::error::Result;
 use crate::group::{Endpoint, control};
-use crate::kernels::device::{Region, Terms};
+use crate::kernels::device::{Region, Sources};
 use crate::rank::Rank;
 
 /// What a rank leaves for rank 0.
@@ -100,7 +100,7 @@ fn launch(call: &DeviceCall, moves: &Moves, all: &[Contribution]) {
         if length > 0 {
             let sources: Vec<_> = each.sources.iter().map(source).collect();
             let destinations: Vec<_> = each.destinations.iter().map(destination).collect();
-            call.reduction().run(Terms::Apart(&sources), &destinations, length);
+            call.reduction().run(Sources::Apart(&sources), &destinations, length);
         }
     }
     let after = client.empty(4);

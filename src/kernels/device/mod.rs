@@ -11,8 +11,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 pub(crate) use self::checksum::partial_checksums;
-pub(crate) use self::pack::{Direction, follow, pack};
-pub(crate) use self::reduce::{Reduction, Terms};
+pub(crate) use self::pack::{PackDirection, follow, pack};
+pub(crate) use self::reduce::{ReduceKernel, Sources};
 use crate::element::DataType;
 
 /// A place in device memory.

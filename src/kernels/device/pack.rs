@@ -7,7 +7,7 @@ use super::{Region, argument, element_type, grid, most_buffers, vector_width};
 use crate::element::DataType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Direction {
+pub(crate) enum PackDirection {
     Pack,
     Unpack,
 }
@@ -18,7 +18,7 @@ pub(crate) fn pack(
     data_type: DataType,
     bucket: &Handle,
     pieces: &[(Region, usize, usize)],
-    direction: Direction,
+    direction: PackDirection,
 ) {
     let element = data_type.size();
     let holds = |handle: &Handle, end: usize| (end * element) as u64 <= handle.size_in_used();
@@ -59,7 +59,7 @@ pub(crate) fn pack(
 /// So only a buffer that is new stands for everything before it.
 pub(crate) fn follow<'a>(client: &Client, marks: impl Iterator<Item = &'a Handle>) {
     let nothing = Vec::from_iter(marks.map(|mark| (Region::of(mark), 0, 0)));
-    pack(client, DataType::U32, &client.empty(4), &nothing, Direction::Pack);
+    pack(client, DataType::U32, &client.empty(4), &nothing, PackDirection::Pack);
 }
 
 /// `counts` has each piece's start, place and length.
@@ -69,7 +69,7 @@ fn pack_kernel<E: Numeric, N: Size>(
     pieces: &mut Sequence<Box<[Vector<E, N>]>>,
     counts: Sequence<usize>,
     #[comptime] count: usize,
-    #[comptime] direction: Direction,
+    #[comptime] direction: PackDirection,
     #[define(E)] _type: ElemType,
 ) {
     #[unroll]
@@ -77,7 +77,7 @@ fn pack_kernel<E: Numeric, N: Size>(
         if ABSOLUTE_POS < *counts.index(comptime![3 * index + 2]) {
             let own = *counts.index(comptime![3 * index]) + ABSOLUTE_POS;
             let place = *counts.index(comptime![3 * index + 1]) + ABSOLUTE_POS;
-            if comptime![direction == Direction::Pack] {
+            if comptime![direction == PackDirection::Pack] {
                 bucket[place] = pieces.index(index)[own];
             } else {
                 let piece = pieces.index_mut(index);

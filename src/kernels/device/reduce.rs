@@ -2,11 +2,13 @@
 
 use cubecl::prelude::*;
 
-use super::{Direction, Region, argument, element_type, grid, most_buffers, pack, vector_width};
+use super::{
+    PackDirection, Region, argument, element_type, grid, most_buffers, pack, vector_width,
+};
 use crate::element::{DataType, ReduceOperation};
 
 /// Where the terms of a reduction lie.
-pub(crate) enum Terms<'a> {
+pub(crate) enum Sources<'a> {
     Apart(&'a [Region]),
     /// One after the other, `stride` elements apart.
     Stacked {
@@ -17,7 +19,7 @@ pub(crate) enum Terms<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Reduction<'a> {
+pub(crate) struct ReduceKernel<'a> {
     pub client: &'a Client,
     pub data_type: DataType,
     /// A single term is copied, whatever this is.
@@ -26,7 +28,7 @@ pub(crate) struct Reduction<'a> {
 
 /// What a kernel is compiled for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Form {
+struct Specialization {
     /// The buffer of each source, then of each destination.
     buffers: Vec<usize>,
     sources: usize,
@@ -35,17 +37,17 @@ struct Form {
     is_integer_mean: bool,
 }
 
-impl Reduction<'_> {
+impl ReduceKernel<'_> {
     /// The elements that keep every term of a stack aligned for any vector.
     pub fn stride(length: usize) -> usize {
         length.next_multiple_of(16)
     }
 
     /// A destination may be the same memory as a term, but regions must not overlap otherwise.
-    pub fn run(self, terms: Terms, destinations: &[Region], length: usize) {
+    pub fn run(self, terms: Sources, destinations: &[Region], length: usize) {
         let (sources, stack) = match &terms {
-            Terms::Apart(sources) => (*sources, (1, 0)),
-            Terms::Stacked { first, count, stride } => {
+            Sources::Apart(sources) => (*sources, (1, 0)),
+            Sources::Stacked { first, count, stride } => {
                 (std::slice::from_ref(first), (*count, *stride))
             }
         };
@@ -57,9 +59,9 @@ impl Reduction<'_> {
             let stack = self.client.empty(count * stride * self.data_type.size());
             let pieces =
                 sources.iter().zip(0..).map(|(term, at)| (term.clone(), at * stride, length));
-            pack(self.client, self.data_type, &stack, &Vec::from_iter(pieces), Direction::Pack);
+            pack(self.client, self.data_type, &stack, &Vec::from_iter(pieces), PackDirection::Pack);
             self.run(
-                Terms::Stacked { first: Region::of(&stack), count, stride },
+                Sources::Stacked { first: Region::of(&stack), count, stride },
                 destinations,
                 length,
             );
@@ -93,7 +95,7 @@ impl Reduction<'_> {
                 region.start + length + if at < sources.len() { (count - 1) * stride } else { 0 };
             length == 0 || (end * element) as u64 <= region.handle.size_in_used()
         }));
-        let form = Form {
+        let spec = Specialization {
             buffers: indices,
             sources: sources.len(),
             is_stacked: count > 1,
@@ -102,7 +104,7 @@ impl Reduction<'_> {
                 && self.op == ReduceOperation::Mean
                 && !self.data_type.is_float(),
         };
-        let types = types(self.data_type, form.op, terms).map(element_type);
+        let types = types(self.data_type, spec.op, terms).map(element_type);
 
         let widest =
             vector_width(self.client, element, regions().map(|it| it.start).chain([stride]));
@@ -126,7 +128,7 @@ impl Reduction<'_> {
                     range.len() / width,
                     stride / width,
                     terms as u32,
-                    form.clone(),
+                    spec.clone(),
                     types,
                 );
             }
@@ -172,7 +174,7 @@ fn reduce_kernel<E: Numeric, W: Numeric, N: Size>(
     vectors: usize,
     stride: usize,
     terms: u32,
-    #[comptime] form: Form,
+    #[comptime] spec: Specialization,
     #[define(E, W)] _types: [ElemType; 2],
 ) {
     if ABSOLUTE_POS >= vectors {
@@ -183,33 +185,33 @@ fn reduce_kernel<E: Numeric, W: Numeric, N: Size>(
     let mut total = Vector::<W, N>::cast_from(buffers.index(0usize)[first]);
     // The sum of integers may not fit, so their mean adds quotients and remainders apart.
     let mut rest = Vector::<W, N>::from_int(0);
-    if comptime![form.is_integer_mean] {
+    if comptime![spec.is_integer_mean] {
         rest = total - total / count * count;
         total /= count;
     }
 
     #[unroll]
-    for source in 1..comptime![form.sources] {
-        let buffer = buffers.index(comptime![form.buffers[source]]);
+    for source in 1..comptime![spec.sources] {
+        let buffer = buffers.index(comptime![spec.buffers[source]]);
         let term = Vector::cast_from(buffer[*starts.index(source) + ABSOLUTE_POS]);
-        combine(&mut total, &mut rest, term, count, comptime![form.clone()]);
+        combine(&mut total, &mut rest, term, count, comptime![spec.clone()]);
     }
-    if comptime![form.is_stacked] {
+    if comptime![spec.is_stacked] {
         for layer in 1..terms as usize {
             let term = Vector::cast_from(buffers.index(0usize)[first + layer * stride]);
-            combine(&mut total, &mut rest, term, count, comptime![form.clone()]);
+            combine(&mut total, &mut rest, term, count, comptime![spec.clone()]);
         }
     }
 
-    if comptime![form.is_integer_mean] {
+    if comptime![spec.is_integer_mean] {
         total = toward_zero(total + rest / count, rest - rest / count * count);
-    } else if comptime![form.op == ReduceOperation::Mean] {
+    } else if comptime![spec.op == ReduceOperation::Mean] {
         total /= count;
     }
     let result = Vector::<E, N>::cast_from(total);
     #[unroll]
-    for destination in comptime![form.sources]..comptime![form.buffers.len()] {
-        let buffer = buffers.index_mut(comptime![form.buffers[destination]]);
+    for destination in comptime![spec.sources]..comptime![spec.buffers.len()] {
+        let buffer = buffers.index_mut(comptime![spec.buffers[destination]]);
         buffer[*starts.index(destination) + ABSOLUTE_POS] = result;
     }
 }
@@ -220,19 +222,19 @@ fn combine<W: Numeric, N: Size>(
     rest: &mut Vector<W, N>,
     term: Vector<W, N>,
     count: Vector<W, N>,
-    #[comptime] form: Form,
+    #[comptime] spec: Specialization,
 ) {
     let old = *total;
-    if comptime![form.is_integer_mean] {
+    if comptime![spec.is_integer_mean] {
         *rest += term - term / count * count;
         *total = old + term / count;
-    } else if comptime![form.op == ReduceOperation::Prod] {
+    } else if comptime![spec.op == ReduceOperation::Prod] {
         *total = old * term;
-    } else if comptime![form.op == ReduceOperation::Min] {
+    } else if comptime![spec.op == ReduceOperation::Min] {
         // Neither comparison holds with a NaN, and then the sum is one.
         let other = select_many(term.less_than(&old), term, old + term);
         *total = select_many(old.less_equal(&term), old, other);
-    } else if comptime![form.op == ReduceOperation::Max] {
+    } else if comptime![spec.op == ReduceOperation::Max] {
         let other = select_many(old.less_than(&term), term, old + term);
         *total = select_many(term.less_equal(&old), old, other);
     } else {

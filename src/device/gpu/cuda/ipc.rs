@@ -15,7 +15,7 @@ use crate::device::gpu::buffers::{DeviceCall, device_error};
 use crate::device::schedule::{ALIGNMENT, ChunkRanges, Moves, Reducers};
 use crate::error::Result;
 use crate::group::{Endpoint, control, values};
-use crate::kernels::device::{Region, Terms};
+use crate::kernels::device::{Region, Sources};
 use crate::rank::Rank;
 
 /// CubeCL allocates in large pages, so a few cover a training run.
@@ -266,7 +266,7 @@ fn run_task(
         let near = destinations().find_map(|to| Some((to, own(to, 1)?)));
         let (result, region) = near.unwrap_or((base.address, Region::of(&scratch)));
         call.reduction().run(
-            Terms::Apart(&terms),
+            Sources::Apart(&terms),
             std::slice::from_ref(&region),
             count(bytes as u64),
         );

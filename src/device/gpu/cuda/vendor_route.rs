@@ -15,7 +15,7 @@ use crate::element::ReduceOperation;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Cut, Poller, WaitContext};
 use crate::group::{Endpoint, values};
-use crate::kernels::device::{Reduction, Region, Terms};
+use crate::kernels::device::{ReduceKernel, Region, Sources};
 use crate::rank::Rank;
 
 pub struct VendorRoute {
@@ -151,7 +151,7 @@ impl VendorCall<'_> {
 
         // The terms arrive in a stack. A result that this rank does not keep replaces the first.
         let bytes = self.ranges.input[reduction.chunk].len();
-        let stride = Reduction::stride(data_type.count(bytes));
+        let stride = ReduceKernel::stride(data_type.count(bytes));
         let stack = client.empty(reduction.terms * stride * data_type.size());
         let [pinned] = pin(client, [&stack]).map_err(failed)?;
         let term =
@@ -166,7 +166,7 @@ impl VendorCall<'_> {
         let scratch = |slot| if let Slot::Term(index) = slot { term(index) } else { result };
 
         self.transfer(&schedule.before, scratch)?;
-        let terms = Terms::Stacked { first: Region::of(&stack), count: reduction.terms, stride };
+        let terms = Sources::Stacked { first: Region::of(&stack), count: reduction.terms, stride };
         self.call.reduction().run(terms, std::slice::from_ref(&region), data_type.count(bytes));
         let Stage { sends, receives } = &schedule.after;
         if sends.iter().chain(receives).any(|&(peer, _)| peer != endpoint.rank()) {

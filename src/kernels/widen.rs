@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use fearless_simd::Simd;
 use half::{bf16, f16};
 
-pub trait Storage<W>: Pod {
+pub trait Widen<W>: Pod {
     fn widen<S: Simd, const N: usize>(simd: S, block: [Self; N]) -> [W; N];
     fn narrow<S: Simd, const N: usize>(simd: S, block: [W; N]) -> [Self; N];
 }
@@ -21,7 +21,7 @@ fn map<A: Copy, B: Pod, const N: usize>(block: [A; N], convert: impl Fn(A) -> B)
 
 macro_rules! by_cast {
     ($($stored:ty => $($work:ty),+;)*) => {$($(
-        impl Storage<$work> for $stored {
+        impl Widen<$work> for $stored {
             #[inline(always)]
             fn widen<S: Simd, const N: usize>(_: S, block: [Self; N]) -> [$work; N] {
                 map(block, |value| value as $work)
@@ -43,7 +43,7 @@ by_cast! {
 
 // The `half` crate's conversions branch on NaN, which keeps them from being vectorised. These also
 // spare the shuffles: a block holds the low half of each 32-bit word first, then the high halves.
-impl Storage<f32> for bf16 {
+impl Widen<f32> for bf16 {
     #[inline(always)]
     fn widen<S: Simd, const N: usize>(_: S, block: [Self; N]) -> [f32; N] {
         let mut result = map(block, |value| f32::from_bits(u32::from(value.to_bits()) << 16));
@@ -87,7 +87,7 @@ macro_rules! return_converted {
 }
 
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-impl Storage<f32> for f16 {
+impl Widen<f32> for f16 {
     #[inline(always)]
     fn widen<S: Simd, const N: usize>(simd: S, block: [Self; N]) -> [f32; N] {
         #[cfg(target_arch = "x86_64")]
