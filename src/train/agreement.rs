@@ -23,7 +23,7 @@ pub const INTERVAL: u32 = 100;
 const INTERVAL_AT_END: u32 = 25;
 
 /// When the next check is due.
-pub struct Schedule {
+pub struct CheckSchedule {
     /// The parameters that have been copied or checked.
     known: HashSet<ParamId>,
     since_check: u32,
@@ -31,7 +31,7 @@ pub struct Schedule {
     next_intervals: &'static [u32],
 }
 
-impl Schedule {
+impl CheckSchedule {
     /// For parameters that have just been made equal.
     pub fn new(all: &[Parameter]) -> Self {
         Self {
@@ -130,7 +130,7 @@ fn is_within_rounding(own: Tensor<1>, first: Tensor<1>) -> bool {
     own.all_close(first, Some(0.0), Some(fraction * largest))
 }
 
-struct Entry {
+struct CheckedParameter {
     path: String,
     floats: Option<Tensor<1>>,
 }
@@ -140,14 +140,15 @@ struct Checksums<'a> {
     is_checked: &'a dyn Fn(usize) -> bool,
     /// How many float parameters have been visited.
     floats: usize,
-    all: Vec<(Entry, Result<PendingChecksum<'a>>)>,
+    all: Vec<(CheckedParameter, Result<PendingChecksum<'a>>)>,
 }
 
 impl PathVisitor for Checksums<'_> {
     fn visit_float<const D: usize>(&mut self, path: String, param: &Param<Tensor<D>>) {
         if (self.is_checked)(self.floats) {
             let floats = param.dtype().is_float().then(|| parameters::flatten(param.base()));
-            self.all.push((Entry { path, floats }, start_checksum(param.base(), self.comm)));
+            self.all
+                .push((CheckedParameter { path, floats }, start_checksum(param.base(), self.comm)));
         }
         self.floats += 1;
     }
@@ -158,6 +159,9 @@ impl PathVisitor for Checksums<'_> {
         _: ParamId,
         tensor: &Tensor<D, K>,
     ) {
-        self.all.push((Entry { path, floats: None }, start_checksum(tensor.clone(), self.comm)));
+        self.all.push((
+            CheckedParameter { path, floats: None },
+            start_checksum(tensor.clone(), self.comm),
+        ));
     }
 }

@@ -15,9 +15,9 @@ const DEPTH_PER_PARAMETER: usize = 24;
 pub struct Buckets {
     pub parameters: Vec<Parameter>,
     /// The positions in each bucket. The last layers come first, as they do in the backward pass.
-    pub members: Vec<Vec<usize>>,
+    pub contents: Vec<Vec<usize>>,
     /// The bucket of each position. Frozen parameters have none, nor have repeats of a tied one.
-    pub homes: Vec<Option<usize>>,
+    pub bucket_of: Vec<Option<usize>>,
     /// Whether several positions have this one's id. Burn alone knows how their gradients combine.
     pub is_tied: Vec<bool>,
     /// Equal on ranks whose buckets are.
@@ -26,36 +26,42 @@ pub struct Buckets {
 
 impl Buckets {
     pub fn new(parameters: Vec<Parameter>, bucket_bytes: usize) -> Self {
-        let mut places = HashMap::<_, Vec<usize>>::new();
+        let mut positions = HashMap::<_, Vec<usize>>::new();
         parameters
             .iter()
             .enumerate()
-            .for_each(|(at, it)| places.entry(it.id).or_default().push(at));
-        let is_tied = Vec::from_iter(parameters.iter().map(|it| places[&it.id].len() > 1));
+            .for_each(|(at, it)| positions.entry(it.id).or_default().push(at));
+        let is_tied = Vec::from_iter(parameters.iter().map(|it| positions[&it.id].len() > 1));
         let is_due = |&at: &usize| {
-            let same = &places[&parameters[at].id];
-            same[0] == at && same.iter().any(|&place| parameters[place].is_trainable)
+            let same = &positions[&parameters[at].id];
+            same[0] == at && same.iter().any(|&other| parameters[other].is_trainable)
         };
         let mut order = Vec::from_iter((0..parameters.len()).rev().filter(is_due));
         order.sort_by_key(|&at| is_tied[at]);
 
-        let (mut members, mut homes, mut filled) =
+        let (mut contents, mut bucket_of, mut filled) =
             (Vec::<Vec<_>>::new(), vec![None; parameters.len()], 0);
         for at in order {
-            if members.is_empty() || filled >= bucket_bytes {
-                members.push(Vec::new());
+            if contents.is_empty() || filled >= bucket_bytes {
+                contents.push(Vec::new());
                 filled = 0;
             }
             filled += parameters[at].length() * parameters[at].dtype.size();
-            homes[at] = Some(members.len() - 1);
-            members.last_mut().expect("there is one").push(at);
+            bucket_of[at] = Some(contents.len() - 1);
+            contents.last_mut().expect("there is one").push(at);
         }
-        let facts = homes.iter().zip(&parameters).flat_map(|(home, it)| {
-            [home.map_or(0, |home| home + 1), it.dtype.size()]
+        let facts = bucket_of.iter().zip(&parameters).flat_map(|(bucket, it)| {
+            [bucket.map_or(0, |bucket| bucket + 1), it.dtype.size()]
                 .into_iter()
                 .chain(it.shape.iter().copied())
         });
-        Self { digest: digest(facts.map(|fact| fact as u64)), parameters, members, homes, is_tied }
+        Self {
+            digest: digest(facts.map(|fact| fact as u64)),
+            parameters,
+            contents,
+            bucket_of,
+            is_tied,
+        }
     }
 
     /// For each bucket, a node so deep in the graph that a hook on it runs as soon as its layers
@@ -65,9 +71,9 @@ impl Buckets {
     pub fn anchors(&self, like: &burn::tensor::Device) -> Option<Vec<Tensor<1>>> {
         let mut anchor = Tensor::<1>::zeros([1], like);
         let mut anchors = Vec::new();
-        for members in self.members.iter().rev() {
+        for contents in self.contents.iter().rev() {
             anchors.push(anchor.clone());
-            for _ in 0..members.len() * DEPTH_PER_PARAMETER {
+            for _ in 0..contents.len() * DEPTH_PER_PARAMETER {
                 anchor = graph::attach(&anchor, &anchor, anchor.clone().inner(), |_| None)?;
             }
         }

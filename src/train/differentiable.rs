@@ -101,16 +101,15 @@ impl Differentiable<'_> {
             self.0.clone(),
             Signature::new(Purpose::Backward).with_parts([self.0.endpoint.calls() as usize]),
         );
-        let rule = move |gradient| {
+        let on_gradient = move |gradient| {
             let outcome = weighting::exchange(&comm, signature, gradient, backward);
             Some(outcome.unwrap_or_else(|error| panic!("the backward pass failed: {error}")))
         };
-        graph::attach(input, &input.clone().detach(), output.without_autodiff(), rule).ok_or_else(
-            || {
+        graph::attach(input, &input.clone().detach(), output.without_autodiff(), on_gradient)
+            .ok_or_else(|| {
                 self.0
                     .endpoint
                     .invalid("its tensor's backend needs the burn-ccl feature of the same name")
-            },
-        )
+            })
     }
 }

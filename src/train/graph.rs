@@ -11,7 +11,7 @@ use burn::backend::{Autodiff, Backend, BackendTensor, DispatchTensor, DispatchTe
 use burn::tensor::Tensor;
 
 /// Turns a node's gradient into its input's, or keeps it.
-type Rule = Box<dyn FnOnce(DispatchTensor) -> Option<DispatchTensor> + Send>;
+type BackwardFn = Box<dyn FnOnce(DispatchTensor) -> Option<DispatchTensor> + Send>;
 
 /// The number of a tensor's node, if it is in the graph of a backend that this build knows.
 pub fn node<const D: usize>(tensor: &Tensor<D>) -> Option<u64> {
@@ -32,10 +32,10 @@ pub fn attach<const D: usize, const A: usize>(
     input: &Tensor<D>,
     anchor: &Tensor<A>,
     output: Tensor<D>,
-    rule: impl FnOnce(Tensor<D>) -> Option<Tensor<D>> + Send + 'static,
+    backward: impl FnOnce(Tensor<D>) -> Option<Tensor<D>> + Send + 'static,
 ) -> Option<Tensor<D>> {
-    let rule: Rule =
-        Box::new(|gradient| rule(Tensor::from_dispatch(gradient)).map(Tensor::into_dispatch));
+    let backward: BackwardFn =
+        Box::new(|gradient| backward(Tensor::from_dispatch(gradient)).map(Tensor::into_dispatch));
     let (input, anchor) = (input.clone().into_dispatch(), anchor.clone().into_dispatch());
     let (Kind::Autodiff(from), Kind::Autodiff(below)) = (input.kind, anchor.kind) else {
         return None;
@@ -54,7 +54,7 @@ pub fn attach<const D: usize, const A: usize>(
                         Kind::$backend(BackendTensor::Float(it)) => it,
                         _ => unreachable!("a gradient stays on its backend"),
                     };
-                    let node = Node::<burn::backend::$backend> { rule, wrap, unwrap };
+                    let node = BackwardNode::<burn::backend::$backend> { backward, wrap, unwrap };
                     Some(Kind::$backend(BackendTensor::Autodiff(node.add(from, below, output))))
                 }
                 _ => None,
@@ -73,13 +73,13 @@ pub fn attach<const D: usize, const A: usize>(
     }))
 }
 
-struct Node<B: Backend> {
-    rule: Rule,
+struct BackwardNode<B: Backend> {
+    backward: BackwardFn,
     wrap: fn(FloatTensor<B>) -> Kind,
     unwrap: fn(Kind) -> FloatTensor<B>,
 }
 
-impl<B: Backend> Node<B> {
+impl<B: Backend> BackwardNode<B> {
     fn add(
         self,
         input: FloatTensor<Autodiff<B>>,
@@ -93,19 +93,19 @@ impl<B: Backend> Node<B> {
     }
 }
 
-impl<B: Backend> Backward<B, 2> for Node<B> {
+impl<B: Backend> Backward<B, 2> for BackwardNode<B> {
     type State = ();
 
     fn backward(self, ops: Ops<(), 2>, gradients: &mut Gradients, _: &mut Checkpointer) {
         let kind = (self.wrap)(gradients.consume::<B>(&ops.node));
-        let gradient = (self.rule)(DispatchTensor { kind, autodiff: Default::default() });
+        let gradient = (self.backward)(DispatchTensor { kind, autodiff: Default::default() });
         if let Some((input, gradient)) = ops.parents[0].as_ref().zip(gradient) {
             gradients.register::<B>(input.id, (self.unwrap)(gradient.kind));
         }
     }
 }
 
-impl<B: Backend> fmt::Debug for Node<B> {
+impl<B: Backend> fmt::Debug for BackwardNode<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("burn-ccl")
     }

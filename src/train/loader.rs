@@ -38,7 +38,7 @@ pub fn cut<O: 'static>(whole: &dyn DataLoader<O>, rank: usize, size: usize) -> L
     let total = whole.num_items();
     let start = |rank: usize| total / size * rank + rank.min(total % size);
     let inner = whole.slice(start(rank), start(rank + 1));
-    if size == 1 { inner } else { Arc::new(Part { inner, shuffle: None, passes: 0.into() }) }
+    if size == 1 { inner } else { Arc::new(RankLoader { inner, shuffle: None, passes: 0.into() }) }
 }
 
 /// A loader that `build` makes over the samples `indices(epoch)` of `dataset`.
@@ -50,7 +50,7 @@ pub fn draw<I: 'static, O: 'static>(
     let current = RwLock::new((0, indices(0)));
     let shuffle = Arc::new(Shuffle { indices: Box::new(indices), current });
     let inner = build(Arc::new(Selection { dataset, shuffle: shuffle.clone() }));
-    Arc::new(Part { inner, shuffle: Some(shuffle), passes: 0.into() })
+    Arc::new(RankLoader { inner, shuffle: Some(shuffle), passes: 0.into() })
 }
 
 /// This rank's samples, which change from epoch to epoch so that one loader and its workers serve
@@ -96,21 +96,21 @@ impl<D: Dataset<I>, I> Dataset<I> for Selection<D> {
     }
 }
 
-struct Part<O> {
+struct RankLoader<O> {
     inner: Loader<O>,
     /// `None` if the inner loader is a range of the whole one.
     shuffle: Option<Arc<Shuffle>>,
     passes: AtomicUsize,
 }
 
-impl<O: 'static> Part<O> {
+impl<O: 'static> RankLoader<O> {
     fn with(&self, inner: Loader<O>) -> Loader<O> {
         let passes = self.passes.load(Ordering::Relaxed).into();
         Arc::new(Self { inner, shuffle: self.shuffle.clone(), passes })
     }
 }
 
-impl<O: 'static> DataLoader<O> for Part<O> {
+impl<O: 'static> DataLoader<O> for RankLoader<O> {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<O> + 'a> {
         let shuffle = self.shuffle.as_deref();
         let epoch = self.passes.fetch_add(1, Ordering::Relaxed);

@@ -7,15 +7,15 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Tensor};
 
-use super::agreement::{self, Schedule};
+use super::agreement::{self, CheckSchedule};
 use super::buckets::Buckets;
 use super::clipping::clip;
 use super::parameters::{self, Parameter};
+use super::reducer::{Accumulation, GradientReducer};
 use super::replica::{self, Ids};
 use super::roll_call::Verdict;
-use super::round::{Accumulation, Round};
 use super::statistics::Statistics;
-use super::step::{Layout, Step};
+use super::step::{OpenStep, StepSetup};
 use super::{loader, random, weighting};
 use crate::communicator::Communicator;
 use crate::error::Result;
@@ -62,8 +62,8 @@ pub struct DataParallel {
     pub(super) rate: f64,
     /// The same on all ranks of this group, and on no others.
     group: u64,
-    checks: Schedule,
-    layout: Option<Arc<Layout>>,
+    checks: CheckSchedule,
+    setup: Option<Arc<StepSetup>>,
 }
 
 impl DataParallel {
@@ -97,8 +97,8 @@ impl DataParallel {
             has_stopped: false,
             rate: 0.0,
             group: 0,
-            checks: Schedule::new(&[]),
-            layout: None,
+            checks: CheckSchedule::new(&[]),
+            setup: None,
         }
     }
 
@@ -107,7 +107,7 @@ impl DataParallel {
         let model = replica::copy(&self.comm, model, source, ids)?;
         self.group = self.comm.broadcast_value(Some(&RandomState::new().hash_one(())), 0)?;
         let all = parameters::list(&model);
-        (self.checks, self.layout) = (Schedule::new(&all), None);
+        (self.checks, self.setup) = (CheckSchedule::new(&all), None);
         self.prepare_thread(&all);
         Ok(model)
     }
@@ -126,13 +126,13 @@ impl DataParallel {
 
     /// How many bytes of gradients travel in one call: 2 MiB by default. No tensor is split.
     pub fn with_bucket_bytes(self, bucket_bytes: usize) -> Self {
-        Self { bucket_bytes, layout: None, ..self }
+        Self { bucket_bytes, setup: None, ..self }
     }
 
     /// Whether gradients travel while the backward pass still runs. That takes a thread, so by
     /// default they do unless the ranks share one host and keep all its cores busy.
     pub fn with_overlap(self, overlaps: bool) -> Self {
-        Self { overlaps: Some(overlaps), layout: None, ..self }
+        Self { overlaps: Some(overlaps), setup: None, ..self }
     }
 
     /// Runs the forward and backward pass of this rank's `batches`, and returns the mean gradients
@@ -175,14 +175,14 @@ impl DataParallel {
             step.add(model, samples as f64, || gradients);
             has_empty_batch |= samples == 0;
         }
-        let has_samples = step.round.lock().report.weight > 0.0;
+        let has_samples = step.reducer.lock().report.weight > 0.0;
         if has_empty_batch && has_samples && !step.after.is_finite() {
             return Err(self.comm.endpoint.invalid(
                 "a batch of no samples has made its running statistics NaN: call `step`, or give \
                  `average` an iterator that runs each batch when it is asked for it",
             ));
         }
-        step.round.lock().report.is_unweighted = weighting::take_unweighted().into();
+        step.reducer.lock().report.is_unweighted = weighting::take_unweighted().into();
         self.close(model, step)
     }
 
@@ -196,15 +196,15 @@ impl DataParallel {
         self.has_stopped
     }
 
-    pub(super) fn open(&mut self, model: &impl Module, accumulation: Accumulation) -> Step {
-        let layout = self.layout(model);
-        self.prepare_thread(&layout.buckets.parameters);
-        let mut round =
-            Round::new(self.comm.clone(), layout.buckets.clone(), self.wire, accumulation);
-        round.report.wants_to_stop = self.wants_to_stop.into();
-        round.report.wants_check = self.checks.is_due().into();
-        round.report.rate = self.rate;
-        Step::new(model, layout, round)
+    pub(super) fn open(&mut self, model: &impl Module, accumulation: Accumulation) -> OpenStep {
+        let setup = self.setup(model);
+        self.prepare_thread(&setup.buckets.parameters);
+        let mut reducer =
+            GradientReducer::new(self.comm.clone(), setup.buckets.clone(), self.wire, accumulation);
+        reducer.report.wants_to_stop = self.wants_to_stop.into();
+        reducer.report.wants_check = self.checks.is_due().into();
+        reducer.report.rate = self.rate;
+        OpenStep::new(model, setup, reducer)
     }
 
     /// Done before every step, since the user may seed the device again at any time.
@@ -215,19 +215,19 @@ impl DataParallel {
         }
     }
 
-    pub(super) fn layout(&mut self, model: &impl Module) -> Arc<Layout> {
+    pub(super) fn setup(&mut self, model: &impl Module) -> Arc<StepSetup> {
         let all = parameters::list(model);
-        if let Some(layout) = self.layout.as_ref().filter(|it| it.buckets.parameters == all) {
-            return layout.clone();
+        if let Some(setup) = self.setup.as_ref().filter(|it| it.buckets.parameters == all) {
+            return setup.clone();
         }
         self.checks.note_change(&all);
         let statistics = Statistics::find(model, &all);
         let buckets = Arc::new(Buckets::new(all, self.bucket_bytes));
         let device = model.devices().into_iter().next();
         let device =
-            device.filter(|device| buckets.members.len() > 1 && self.should_overlap(device));
+            device.filter(|device| buckets.contents.len() > 1 && self.should_overlap(device));
         let anchors = device.and_then(|device| buckets.anchors(&device));
-        self.layout.insert(Arc::new(Layout { buckets, statistics, anchors })).clone()
+        self.setup.insert(Arc::new(StepSetup { buckets, statistics, anchors })).clone()
     }
 
     fn should_overlap(&self, device: &Device) -> bool {
@@ -242,17 +242,21 @@ impl DataParallel {
     pub(super) fn close(
         &mut self,
         model: &impl Module,
-        step: Step,
+        step: OpenStep,
     ) -> Result<Option<GradientsParams>> {
         // `Elastic` takes a failed step again.
-        let restore = |_: &_| step.layout.statistics.write(model, step.before.clone());
+        let restore = |_: &_| step.setup.statistics.write(model, step.before.clone());
         self.exchange(model, &step).inspect_err(restore)
     }
 
-    fn exchange(&mut self, model: &impl Module, step: &Step) -> Result<Option<GradientsParams>> {
-        let Step { layout, round, before, after } = step;
-        let mut round = round.lock();
-        let (tally, mut means) = round.finish()?;
+    fn exchange(
+        &mut self,
+        model: &impl Module,
+        step: &OpenStep,
+    ) -> Result<Option<GradientsParams>> {
+        let OpenStep { setup, reducer, before, after } = step;
+        let mut reducer = reducer.lock();
+        let (tally, mut means) = reducer.finish()?;
         if loader::is_reading_a_cut() && after.differs_from(before) {
             return Err(self.comm.endpoint.invalid(
                 "each rank gets one range of the data, as from `Sharding::loader` or a loader with \
@@ -261,7 +265,7 @@ impl DataParallel {
             ));
         }
         let weight = match tally.verdict {
-            Verdict::Step => Some(round.report.weight / tally.mean_weight),
+            Verdict::Step => Some(reducer.report.weight / tally.mean_weight),
             Verdict::Stop => Some(1.0),
             Verdict::NoSamples => None,
             Verdict::ModelsDiffer => {
@@ -270,7 +274,7 @@ impl DataParallel {
             }
         };
         if let Some(weight) = weight {
-            layout.statistics.write(model, after.clone().average(&self.comm, weight)?);
+            setup.statistics.write(model, after.clone().average(&self.comm, weight)?);
         }
         let is_end = tally.verdict != Verdict::Step;
         if tally.wants_check || is_end && self.checks.is_due_at_end() {
@@ -289,9 +293,9 @@ impl DataParallel {
 
     /// Fails on all ranks unless their weights are equal.
     pub(super) fn check(&mut self, model: &impl Module) -> Result<()> {
-        let layout = self.layout(model);
+        let setup = self.setup(model);
         // Every step averages the statistics.
-        agreement::check(&self.comm, model, |at| !layout.statistics.contains(at))?;
+        agreement::check(&self.comm, model, |at| !setup.statistics.contains(at))?;
         self.checks.note_check();
         Ok(())
     }

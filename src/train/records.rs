@@ -24,8 +24,8 @@ const STEPS: &str = "steps";
 /// Leaves out the state of parameters that are no longer among `all`. Also that of empty ones,
 /// since Burn cannot compute with an empty tensor from a record.
 fn by_position(record: OptimizerRecord, all: &[Parameter]) -> Result<Writer, RecordError> {
-    let places = all.iter().enumerate().rev().filter(|(_, it)| it.length() > 0);
-    let positions: HashMap<_, _> = places.map(|(at, it)| (it.id.val(), at as u64)).collect();
+    let filled = all.iter().enumerate().rev().filter(|(_, it)| it.length() > 0);
+    let positions: HashMap<_, _> = filled.map(|(at, it)| (it.id.val(), at as u64)).collect();
     rekey(Reader::from_bytes(record.into_bytes()?)?, |id| positions.get(&id).copied())
 }
 

@@ -136,36 +136,37 @@ pub enum Ids {
 /// Gives every rank the values of `source`, in an [unshared](unshare) model.
 pub fn copy<M: Module>(comm: &Communicator, model: M, source: usize, ids: Ids) -> Result<M> {
     compare(comm, &model)?;
-    let places = comm.broadcast_value(Some(&places(&model)), source)?;
+    let identities = comm.broadcast_value(Some(&identities(&model)), source)?;
     let unshared = unshare(&model);
     drop(model);
-    refuse_tied_statistics(comm, &unshared, &places)?;
-    let mut copy = Copy { comm, source, ids, places, leaves: Vec::new(), outcome: Ok(()) };
+    refuse_tied_statistics(comm, &unshared, &identities)?;
+    let mut copy =
+        CopyFromSource { comm, source, ids, identities, leaves: Vec::new(), outcome: Ok(()) };
     let model = unshared.map(&mut copy);
     copy.outcome.map(|()| model)
 }
 
 /// A float parameter's id, and the first position that has the same leaf of the graph. Equal ids do
 /// not mean one leaf: Burn parts tied parameters when it loads or updates them.
-type Place = (u64, usize);
+type Identity = (u64, usize);
 
-fn places(model: &impl Module) -> Vec<Place> {
+fn identities(model: &impl Module) -> Vec<Identity> {
     let mut first = HashMap::new();
     let all = parameters::list(model).into_iter().zip(parameters::nodes(model)).enumerate();
-    let place = |(at, (parameter, node)): (usize, (Parameter, Option<u64>))| {
+    let identity = |(at, (parameter, node)): (usize, (Parameter, Option<u64>))| {
         let id = parameter.id.val();
         (id, node.map_or(at, |node| *first.entry((id, node)).or_insert(at)))
     };
-    all.map(place).collect()
+    all.map(identity).collect()
 }
 
 /// Clones of a layer update one set of statistics, but [`unshare`] gives each its own.
 fn refuse_tied_statistics(
     comm: &Communicator,
     model: &impl Module,
-    places: &[Place],
+    identities: &[Identity],
 ) -> Result<()> {
-    let repeats: Vec<_> = (0..places.len()).filter(|&at| places[at].1 != at).collect();
+    let repeats: Vec<_> = (0..identities.len()).filter(|&at| identities[at].1 != at).collect();
     if repeats.is_empty() {
         return Ok(());
     }
@@ -175,21 +176,21 @@ fn refuse_tied_statistics(
     Err(comm.endpoint.invalid(format!(
         "`{}` and `{}` are clones that share their running statistics: call one layer twice, or \
          give the clone its own with `valid().train()`",
-        paths[places[at].1], paths[at]
+        paths[identities[at].1], paths[at]
     )))
 }
 
-struct Copy<'a> {
+struct CopyFromSource<'a> {
     comm: &'a Communicator,
     source: usize,
     ids: Ids,
-    places: Vec<Place>,
+    identities: Vec<Identity>,
     /// The float parameters so far.
     leaves: Vec<DispatchTensor>,
     outcome: Result<()>,
 }
 
-impl Copy<'_> {
+impl CopyFromSource<'_> {
     fn broadcast<const D: usize, K: Basic>(&mut self, own: Tensor<D, K>) -> Tensor<D, K> {
         let copy = match own.dtype() {
             DType::QFloat(_) => {
@@ -205,9 +206,9 @@ impl Copy<'_> {
     }
 }
 
-impl ModuleMapper for Copy<'_> {
+impl ModuleMapper for CopyFromSource<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (id, first) = self.places[self.leaves.len()];
+        let (id, first) = self.identities[self.leaves.len()];
         let mut param = param.map(|own| match self.leaves.get(first) {
             Some(leaf) => Tensor::from_dispatch(leaf.clone()),
             None if own.dtype().is_float() => leaf_like(self.broadcast(own.clone()), own),

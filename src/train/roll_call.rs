@@ -61,7 +61,7 @@ pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
     } else {
         Verdict::Step
     };
-    if let Some((rank, reason)) = objection(&all).filter(|_| verdict == Verdict::Step) {
+    if let Some((rank, reason)) = find_mismatch(&all).filter(|_| verdict == Verdict::Step) {
         return Err(comm.endpoint.fail(CollectiveError::InvalidCall { rank, reason }));
     }
     Ok(Tally {
@@ -73,7 +73,7 @@ pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
 }
 
 /// A rank that would make the step wrong, and why.
-fn objection(all: &[Report]) -> Option<(usize, String)> {
+fn find_mismatch(all: &[Report]) -> Option<(usize, String)> {
     // The last bits of a schedule's cosine may differ from one system to another.
     let rate = |report: &Report| (report.rate as f32).to_bits();
     if let Some(rank) = all.iter().position(|report| rate(report) != rate(&all[0])) {

@@ -8,31 +8,31 @@ use burn::tensor::Tensor;
 use parking_lot::Mutex;
 
 use super::buckets::Buckets;
-use super::round::Round;
+use super::reducer::GradientReducer;
 use super::statistics::{Snapshot, Statistics};
 use super::{graph, parameters, weighting};
 
 /// What stays the same from step to step, until parameters are added, frozen or thawed.
-pub struct Layout {
+pub struct StepSetup {
     pub buckets: Arc<Buckets>,
     pub statistics: Statistics,
     /// Set if gradients travel during the backward pass.
     pub anchors: Option<Vec<Tensor<1>>>,
 }
 
-pub struct Step {
-    pub layout: Arc<Layout>,
-    pub round: Arc<Mutex<Round>>,
+pub struct OpenStep {
+    pub setup: Arc<StepSetup>,
+    pub reducer: Arc<Mutex<GradientReducer>>,
     /// The running statistics before the step.
     pub before: Snapshot,
     /// The same after the last batch that had samples.
     pub after: Snapshot,
 }
 
-impl Step {
-    pub fn new(model: &impl Module, layout: Arc<Layout>, round: Round) -> Self {
-        let before = layout.statistics.peek(model);
-        Self { layout, round: Arc::new(Mutex::new(round)), after: before.clone(), before }
+impl OpenStep {
+    pub fn new(model: &impl Module, setup: Arc<StepSetup>, reducer: GradientReducer) -> Self {
+        let before = setup.statistics.peek(model);
+        Self { setup, reducer: Arc::new(Mutex::new(reducer)), after: before.clone(), before }
     }
 
     /// Runs both passes of a batch. Buckets may leave during those of the step's last one.
@@ -42,9 +42,9 @@ impl Step {
         is_last: bool,
         loss: impl FnOnce(&M) -> (Tensor<1>, usize),
     ) {
-        let hooked = self.layout.anchors.as_ref().filter(|_| is_last).map(|anchors| {
-            let (buckets, round) = (&self.layout.buckets, &self.round);
-            model.clone().map(&mut Hooks { at: 0, buckets, anchors, round })
+        let hooked = self.setup.anchors.as_ref().filter(|_| is_last).map(|anchors| {
+            let (buckets, reducer) = (&self.setup.buckets, &self.reducer);
+            model.clone().map(&mut Hooks { at: 0, buckets, anchors, reducer })
         });
         let (mean, samples) = loss(hooked.as_ref().unwrap_or(model));
         let weight = samples as f64;
@@ -67,14 +67,14 @@ impl Step {
         gradients: impl FnOnce() -> GradientsParams,
     ) {
         if weight == 0.0 {
-            return self.layout.statistics.write(model, self.after.clone());
+            return self.setup.statistics.write(model, self.after.clone());
         }
-        self.round.lock().begin_batch(weight);
+        self.reducer.lock().begin_batch(weight);
         let gradients = gradients();
-        let mut round = self.round.lock();
-        parameters::drain(model, gradients, |at, gradient| round.add(at, gradient));
-        round.end_batch();
-        self.after = self.layout.statistics.read(model);
+        let mut reducer = self.reducer.lock();
+        parameters::drain(model, gradients, |at, gradient| reducer.add(at, gradient));
+        reducer.end_batch();
+        self.after = self.setup.statistics.read(model);
     }
 }
 
@@ -83,19 +83,19 @@ struct Hooks<'a> {
     at: usize,
     buckets: &'a Buckets,
     anchors: &'a [Tensor<1>],
-    round: &'a Arc<Mutex<Round>>,
+    reducer: &'a Arc<Mutex<GradientReducer>>,
 }
 
 impl ModuleMapper for Hooks<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let (at, round) = (self.at, Arc::downgrade(self.round));
+        let (at, reducer) = (self.at, Arc::downgrade(self.reducer));
         self.at += 1;
-        let Some(bucket) = self.buckets.homes[at].filter(|_| !self.buckets.is_tied[at]) else {
+        let Some(bucket) = self.buckets.bucket_of[at].filter(|_| !self.buckets.is_tied[at]) else {
             return param;
         };
         param.map(|weights| {
             let hook = move |gradient| {
-                round.upgrade()?.lock().complete(at, parameters::flatten(gradient));
+                reducer.upgrade()?.lock().complete(at, parameters::flatten(gradient));
                 None
             };
             graph::attach(&weights, &self.anchors[bucket], weights.clone().inner(), hook)

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 use burn::tensor::Device;
 use burn::train::{LearnerModel, TrainLoader, TrainStep};
 
-use super::inspection::Findings;
+use super::inspection::LoaderProbe;
 use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::rank::Rank;
@@ -21,7 +21,7 @@ use crate::train::{Sharding, loader, parameters, replica};
 pub struct Division<B> {
     pub loader: loader::Loader<B>,
     /// Whether the ranks take turns at its batches.
-    pub takes_turns: bool,
+    pub is_round_robin: bool,
     /// This rank's range, if the last turn leaves some rank without a batch. A training step that
     /// calls collectives needs it.
     pub fallback: Option<loader::Loader<B>>,
@@ -29,7 +29,7 @@ pub struct Division<B> {
 
 impl<B> Division<B> {
     pub fn of_part(loader: loader::Loader<B>) -> Self {
-        Self { loader, takes_turns: false, fallback: None }
+        Self { loader, is_round_robin: false, fallback: None }
     }
 }
 
@@ -54,7 +54,7 @@ pub fn divide<M: LearnerModel>(
 
     let sharding = Sharding::new(comm, given.num_items(), 0)?;
     let model = replica::unshare(model);
-    let all = comm.all_gather_value(&Findings::of(&*given, &model, device))?;
+    let all = comm.all_gather_value(&LoaderProbe::of(&*given, &model, device))?;
     if all[comm.rank()].has_other_data_than(&all[0]) {
         return Err(comm.endpoint.invalid(
             "its training loader has other data than rank 0's: pass one over the whole set, or \
@@ -70,11 +70,11 @@ pub fn divide<M: LearnerModel>(
         return Ok(Division::of_part(range()));
     }
     let fallback = (!batches.is_multiple_of(comm.size())).then(range);
-    Ok(Division { loader: own, takes_turns: true, fallback })
+    Ok(Division { loader: own, is_round_robin: true, fallback })
 }
 
 /// Whether all ranks' loaders give the same batches, as far as that can be told.
-fn are_in_step(comm: &Communicator, all: &[Findings]) -> bool {
+fn are_in_step(comm: &Communicator, all: &[LoaderProbe]) -> bool {
     if !all.iter().all(|it| it.has_fixed_order && it.batch_size == all[0].batch_size) {
         return false;
     }

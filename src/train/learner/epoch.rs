@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::division::Division;
 use super::metrics::{self, GroupMetrics};
-use super::outputs::{self, Portable};
+use super::outputs::{self, HostOutput};
 use super::replica::Replica;
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 use crate::group::values;
 use crate::signature::{Purpose, Signature};
-use crate::train::round::Accumulation;
-use crate::train::step::Step;
+use crate::train::reducer::Accumulation;
+use crate::train::step::OpenStep;
 use crate::train::weighting;
 
 /// The most predictions of all ranks together that are shared in each step. A language model's
@@ -43,7 +43,7 @@ struct Share {
     samples: usize,
     weight: f64,
     is_interrupted: bool,
-    output: Option<Portable>,
+    output: Option<HostOutput>,
 }
 
 /// Each batch with its number of samples, until the loader ends or the run is interrupted.
@@ -70,7 +70,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         data: &mut Division<<M as TrainStep>::Input>,
         epoch: usize,
     ) -> Result<()> {
-        let (first, stride, total_items) = match data.takes_turns {
+        let (first, stride, total_items) = match data.is_round_robin {
             true => (self.comm.rank(), self.comm.size(), data.loader.num_items()),
             false => (0, 1, self.comm.all_gather_value(&data.loader.num_items())?.iter().sum()),
         };
@@ -99,7 +99,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
             if let Some(range) =
                 data.fallback.take().filter(|_| self.comm.endpoint.activity() != before)
             {
-                step.layout.statistics.write(model, step.before);
+                step.setup.statistics.write(model, step.before);
                 *data = Division::of_part(range);
                 return self.train(data, epoch);
             }
@@ -166,7 +166,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
             Some(_) => usize::MAX,
         };
         let output = match own.filter(|_| self.shares_outputs != Some(false)) {
-            Some(own) => Portable::of(&own.item, most_elements).map_err(|cause| {
+            Some(own) => HostOutput::of(&own.item, most_elements).map_err(|cause| {
                 let action = format!("read the output of rank {}", self.comm.rank());
                 self.comm.endpoint.fail(CollectiveError::library(action, cause))
             })?,
@@ -198,7 +198,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         outputs::join(&parts.collect::<Vec<_>>(), &self.device)
     }
 
-    fn close(&mut self, step: Step) -> Result<()> {
+    fn close(&mut self, step: OpenStep) -> Result<()> {
         if let Some(gradients) = self.replica.parallel.close(&self.replica.model, step)? {
             self.replica.optimize(gradients);
         }

@@ -20,7 +20,7 @@ const REPEATS: usize = 3;
 const TELLING_TARGETS: usize = 8;
 
 #[derive(Serialize, Deserialize)]
-pub struct Findings {
+pub struct LoaderProbe {
     pub address: usize,
     pub batch_size: usize,
     pub has_fixed_order: bool,
@@ -30,7 +30,7 @@ pub struct Findings {
     pub data: Option<Vec<u32>>,
 }
 
-impl Findings {
+impl LoaderProbe {
     /// `model` may be changed by its forward passes.
     pub fn of<M: LearnerModel>(
         given: &dyn DataLoader<<M as TrainStep>::Input>,

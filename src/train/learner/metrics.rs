@@ -10,14 +10,14 @@ use burn::train::metric::store::{Aggregate, EpochSummary, EventStoreClient, Metr
 use burn::train::metric::{MetricDefinition, MetricEntry, MetricId, NumericEntry};
 use parking_lot::Mutex;
 
-use super::figure::Figure;
+use super::epoch_metric::EpochMetric;
 use crate::communicator::Communicator;
 use crate::error::Result;
 
 #[derive(Clone)]
-pub struct GroupMetrics(Arc<Mutex<State>>);
+pub struct GroupMetrics(Arc<Mutex<LoggerState>>);
 
-struct State {
+struct LoggerState {
     logger: Box<dyn MetricLogger>,
     names: HashMap<MetricId, String>,
     /// Each update is held until the next, since the last one of a split has the final figures.
@@ -35,7 +35,7 @@ struct State {
 
 impl GroupMetrics {
     pub fn new(logger: impl MetricLogger + 'static) -> Self {
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(LoggerState {
             logger: Box::new(logger),
             names: HashMap::new(),
             update: None,
@@ -57,7 +57,7 @@ impl GroupMetrics {
     /// Replaces the final figures by the group's, once all of the split's events have been logged.
     /// Each of this rank's batches was that fraction of the group's.
     pub fn join(&self, comm: &Communicator, fractions: &[f64]) -> Result<()> {
-        let State { names, update, batches, withheld, .. } = &mut *self.0.lock();
+        let LoggerState { names, update, batches, withheld, .. } = &mut *self.0.lock();
         let finals = update.iter_mut().flat_map(|held| &mut held.0.entries_numeric);
         let mut own = BTreeMap::new();
         let mut entries = Vec::new();
@@ -66,14 +66,14 @@ impl GroupMetrics {
             let name = names.get(&entry.metric_id).filter(|name| !name.starts_with("CPU "));
             if let Some((name, last)) = name.zip(parse(entry)) {
                 let batches = batches.get(&entry.metric_id).map_or(&[][..], Vec::as_slice);
-                own.insert(name.clone(), Figure::new(batches, &last, fractions));
+                own.insert(name.clone(), EpochMetric::new(batches, &last, fractions));
                 entries.push((name, entry));
             }
         }
         let all = comm.all_gather_value(&own)?;
         for (name, entry) in entries {
             let figures: Vec<_> = all.iter().filter_map(|rank| rank.get(name).copied()).collect();
-            let joined = Figure::join(&figures).unwrap_or_else(|| {
+            let joined = EpochMetric::join(&figures).unwrap_or_else(|| {
                 if withheld.insert(name.clone()) {
                     tracing::warn!("{}; it is logged as NaN", refusal(name));
                 }

@@ -2,12 +2,12 @@
 
 mod division;
 mod epoch;
-mod figure;
+mod epoch_metric;
 mod inspection;
 mod metrics;
 mod outputs;
 mod replica;
-mod silence;
+mod silent_renderer;
 mod strategy;
 
 use std::path::Path;
@@ -56,11 +56,13 @@ impl<M: LearnerModel> Distribute for SupervisedTraining<M> {
         let (training, metrics) = match comm.rank() {
             0 => (self, GroupMetrics::new(FileMetricLogger::new(directory))),
             _ => (
-                self.renderer(Box::new(silence::Silence)).with_application_logger(None),
+                self.renderer(Box::new(silent_renderer::SilentRenderer))
+                    .with_application_logger(None),
                 GroupMetrics::new(InMemoryMetricLogger::new()),
             ),
         };
-        let strategy = strategy::Strategy { comm: comm.clone(), metrics: metrics.clone() };
+        let strategy =
+            strategy::DataParallelStrategy { comm: comm.clone(), metrics: metrics.clone() };
         training
             .with_metric_logger(metrics)
             .with_training_strategy(TrainingStrategy::Custom(Arc::new(strategy)))

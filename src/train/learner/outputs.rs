@@ -12,7 +12,7 @@ use crate::train::precision::{cast, widen};
 
 /// One rank's output in host memory.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Portable {
+pub struct HostOutput {
     loss: TensorData,
     output: TensorData,
     targets: TensorData,
@@ -36,7 +36,7 @@ macro_rules! for_each_type {
     }};
 }
 
-impl Portable {
+impl HostOutput {
     /// `None` for other types, and for more than `most_elements` of predictions.
     pub fn of(item: &dyn Any, most_elements: usize) -> Result<Option<Self>, String> {
         for_each_type!(Output => {
@@ -73,12 +73,12 @@ fn read<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Result<TensorData, S
 
 /// The output that one process has for all these batches together, each of which comes with its
 /// weight. Those that differ in width stay apart.
-pub fn join<O: 'static>(parts: &[(f64, Portable)], device: &Device) -> Vec<O> {
-    let has_width_of = |a: &Portable, b: &Portable| {
+pub fn join<O: 'static>(parts: &[(f64, HostOutput)], device: &Device) -> Vec<O> {
+    let has_width_of = |a: &HostOutput, b: &HostOutput| {
         a.output.shape()[1..] == b.output.shape()[1..]
             && a.targets.shape()[1..] == b.targets.shape()[1..]
     };
-    let join_alike = |parts: &[(f64, Portable)]| {
+    let join_alike = |parts: &[(f64, HostOutput)]| {
         let mut joined: Option<O> = None;
         for_each_type!(Output => {
             if let Some(slot) = (&mut joined as &mut dyn Any).downcast_mut::<Option<Output>>() {
@@ -95,7 +95,7 @@ pub fn join<O: 'static>(parts: &[(f64, Portable)], device: &Device) -> Vec<O> {
 }
 
 /// A loss is either its batch's mean, or one for each sample.
-fn join_losses(parts: &[(f64, Portable)], device: &Device) -> Tensor<1> {
+fn join_losses(parts: &[(f64, HostOutput)], device: &Device) -> Tensor<1> {
     let losses: Tensor<1> = stack(parts, |part| &part.loss, device);
     if losses.dims() != [parts.len()] {
         return losses;
@@ -114,8 +114,8 @@ fn join_losses(parts: &[(f64, Portable)], device: &Device) -> Tensor<1> {
 }
 
 fn stack<const D: usize, K: Basic>(
-    parts: &[(f64, Portable)],
-    field: fn(&Portable) -> &TensorData,
+    parts: &[(f64, HostOutput)],
+    field: fn(&HostOutput) -> &TensorData,
     device: &Device,
 ) -> Tensor<D, K> {
     let fields = parts.iter().map(|(_, part)| field(part));

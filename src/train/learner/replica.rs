@@ -56,12 +56,12 @@ impl<M: LearnerModel> Replica<M> {
 
     pub fn optimize(&mut self, gradients: GradientsParams) {
         // These are the same on every rank by now, so it does no harm if threads share them.
-        let layout = self.parallel.layout(&self.model);
-        layout.statistics.write(&self.learner.model(), layout.statistics.peek(&self.model));
+        let setup = self.parallel.setup(&self.model);
+        setup.statistics.write(&self.learner.model(), setup.statistics.peek(&self.model));
         self.learner.lr_step();
         self.learner.optimizer_step(gradients);
         self.model = set_trainable(self.learner.model(), &self.is_trainable);
-        if !layout.statistics.is_empty() {
+        if !setup.statistics.is_empty() {
             self.model = unshare(&self.model);
         }
     }
@@ -73,22 +73,22 @@ fn state_of<M: LearnerModel>(
     store: &EventStoreClient,
 ) -> (OptimizerRecord, LrSchedulerRecord) {
     let ((model, _), (optimizer, optimizers), (scheduler, schedulers)) =
-        (Catcher::start(), Catcher::start(), Catcher::start());
+        (RecordCatcher::start(), RecordCatcher::start(), RecordCatcher::start());
     let strategy = Box::new(KeepLastNCheckpoints::new(1));
     LearningCheckpointer::new(model, optimizer, scheduler, strategy).checkpoint(learner, 1, store);
     optimizers.recv().ok().zip(schedulers.recv().ok()).expect("the first epoch is saved")
 }
 
-struct Catcher<R>(mpsc::Sender<R>);
+struct RecordCatcher<R>(mpsc::Sender<R>);
 
-impl<R: Checkpoint> Catcher<R> {
+impl<R: Checkpoint> RecordCatcher<R> {
     fn start() -> (AsyncCheckpointer<R>, mpsc::Receiver<R>) {
         let (sender, receiver) = mpsc::channel();
         (AsyncCheckpointer::new(Self(sender)), receiver)
     }
 }
 
-impl<R: Checkpoint> Checkpointer<R> for Catcher<R> {
+impl<R: Checkpoint> Checkpointer<R> for RecordCatcher<R> {
     fn save(&self, _: usize, record: R) -> Result<(), CheckpointerError> {
         // A record that nobody waits for is not wanted.
         _ = self.0.send(record);

@@ -15,12 +15,12 @@ use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::train::{Sharding, loader};
 
-pub struct Strategy {
+pub struct DataParallelStrategy {
     pub comm: Communicator,
     pub metrics: GroupMetrics,
 }
 
-impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
+impl<M: LearnerModel> SupervisedLearningStrategy<M> for DataParallelStrategy {
     fn fit(
         &self,
         components: TrainingComponents<M>,

@@ -48,7 +48,7 @@ const MAGNITUDES: [f32; 3] = [1e8, 1e8, 1.0];
 /// How an optimizer moves a stand-in's elements, in each step.
 pub type Updates = Vec<Vec<f32>>;
 
-pub enum Finding {
+pub enum TrialResult {
     Elementwise(Updates),
     NotElementwise,
     /// It draws random numbers, so nothing can be compared.
@@ -62,18 +62,18 @@ pub fn try_out(
     model: &impl Module,
     all: &[Parameter],
     positions: &[usize],
-) -> Vec<Finding> {
+) -> Vec<TrialResult> {
     let run = |elements: Range<usize>| updates(optimizer.clone(), model, all, positions, elements);
     let [whole, again] = [0..ELEMENTS, 0..ELEMENTS].map(run);
     let [first, second] = SHARES.map(run);
     let judge = |(at, whole): (usize, Updates)| {
         let joined = first[at].iter().zip(&second[at]).map(|(a, b)| [&a[..], b].concat());
         if !are_alike(&whole, &again[at]) {
-            Finding::Random
+            TrialResult::Random
         } else if are_alike(&whole, &joined.collect()) {
-            Finding::Elementwise(whole)
+            TrialResult::Elementwise(whole)
         } else {
-            Finding::NotElementwise
+            TrialResult::NotElementwise
         }
     };
     whole.into_iter().enumerate().map(judge).collect()

@@ -8,14 +8,14 @@ use burn::optim::ModuleOptimizer;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use serde::{Deserialize, Serialize};
 
-use super::elementwise::{self, Finding};
+use super::elementwise::{self, TrialResult};
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 use crate::signature::digest;
 use crate::train::agreement;
 use crate::train::parameters::{self, Parameter};
 
-pub struct Guard {
+pub struct UpdateGuard {
     comm: Communicator,
     /// The optimizer, with no state.
     blank: ModuleOptimizer,
@@ -39,7 +39,7 @@ pub struct Update<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Report {
+struct UpdateReport {
     /// A digest of the updated positions and their rates.
     rates: u64,
     steps: u64,
@@ -47,7 +47,7 @@ struct Report {
     has_new: bool,
 }
 
-impl Guard {
+impl UpdateGuard {
     pub fn new(comm: Communicator, blank: ModuleOptimizer) -> Self {
         Self { comm, blank, tried: HashSet::new(), nodes: Vec::new(), changes: 0 }
     }
@@ -57,7 +57,7 @@ impl Guard {
             return Ok(());
         }
         let all = self.comm.all_gather_value(&self.report(model, update))?;
-        if let Some((rank, reason)) = objection(&all) {
+        if let Some((rank, reason)) = find_mismatch(&all) {
             return Err(self.comm.endpoint.fail(CollectiveError::InvalidCall { rank, reason }));
         }
         // A loop that changes its weights in every step is checked as seldom as any other.
@@ -75,11 +75,11 @@ impl Guard {
         self.nodes = parameters::nodes(model);
     }
 
-    fn report(&self, model: &impl Module, update: &Update) -> Report {
+    fn report(&self, model: &impl Module, update: &Update) -> UpdateReport {
         let (nodes, positions) = (parameters::nodes(model), || update.positions.iter().copied());
         let id = |at: usize| update.parameters[at].id;
         let rate = |at: usize| update.rate.lr_from_param(id(at), Some(&update.paths[at])) as f32;
-        Report {
+        UpdateReport {
             rates: digest(positions().flat_map(|at| [at as u64, rate(at).to_bits().into()])),
             steps: update.steps,
             has_changed: positions().any(|at| self.nodes.get(at) != Some(&nodes[at])),
@@ -89,13 +89,13 @@ impl Guard {
 
     fn try_out(&mut self, model: &impl Module, update: &Update) -> Result<()> {
         let Update { parameters, paths, positions, .. } = *update;
-        let findings = elementwise::try_out(&self.blank, model, parameters, positions);
+        let results = elementwise::try_out(&self.blank, model, parameters, positions);
         let mut own = Vec::new();
-        for (finding, &at) in findings.into_iter().zip(positions) {
-            own.push(match finding {
-                Finding::Elementwise(updates) => updates,
-                Finding::Random => Vec::new(),
-                Finding::NotElementwise => {
+        for (result, &at) in results.into_iter().zip(positions) {
+            own.push(match result {
+                TrialResult::Elementwise(updates) => updates,
+                TrialResult::Random => Vec::new(),
+                TrialResult::NotElementwise => {
                     return Err(self.comm.endpoint.invalid(format!(
                         "the optimizer of `{}` does not treat each element alone, so it cannot be \
                          sharded: step it unsharded, and clip with `DataParallel::with_max_norm`",
@@ -119,7 +119,7 @@ impl Guard {
 }
 
 /// A rank that would make the step wrong, and why.
-fn objection(all: &[Report]) -> Option<(usize, String)> {
+fn find_mismatch(all: &[UpdateReport]) -> Option<(usize, String)> {
     if let Some(rank) = all.iter().position(|report| report.steps != all[0].steps) {
         let reason = format!(
             "its sharded optimizer has taken {} steps, but that of rank 0 {}: every rank must load \

@@ -13,7 +13,7 @@ use burn::optim::{GradientsParams, ModuleOptimizer, OptimizerRecord};
 use burn::tensor::{Bytes, Tensor};
 
 pub use self::elementwise::Elementwise;
-use self::guard::{Guard, Update};
+use self::guard::{Update, UpdateGuard};
 use super::parameters::{self, Parameter};
 use super::{paths, records};
 use crate::communicator::Communicator;
@@ -38,7 +38,7 @@ pub struct ShardedOptimizer {
     parameters: Vec<Parameter>,
     paths: Vec<String>,
     steps: u64,
-    guard: Guard,
+    guard: UpdateGuard,
 }
 
 impl ShardedOptimizer {
@@ -53,7 +53,7 @@ impl ShardedOptimizer {
         }
         Ok(Self {
             comm: comm.clone(),
-            guard: Guard::new(comm.clone(), blank.clone()),
+            guard: UpdateGuard::new(comm.clone(), blank.clone()),
             shares: blank,
             loaded: None,
             parameters: Vec::new(),

@@ -25,10 +25,10 @@ pub enum Accumulation {
 
 enum Sent {
     Done(Result<Vec<Tensor<1>>>),
-    Going(Handle<Vec<Tensor<1>>>),
+    InFlight(Handle<Vec<Tensor<1>>>),
 }
 
-pub struct Round {
+pub struct GradientReducer {
     comm: Communicator,
     buckets: Arc<Buckets>,
     wire: Option<DType>,
@@ -49,7 +49,7 @@ pub struct Round {
     tally: Arc<OnceLock<Result<Tally>>>,
 }
 
-impl Round {
+impl GradientReducer {
     pub fn new(
         comm: Communicator,
         buckets: Arc<Buckets>,
@@ -65,7 +65,7 @@ impl Round {
             batch: None,
             gradients: vec![None; buckets.parameters.len()],
             is_used: vec![0; buckets.parameters.len()],
-            missing: buckets.members.iter().map(Vec::len).collect(),
+            missing: buckets.contents.iter().map(Vec::len).collect(),
             sent: Vec::new(),
             misuse: None,
             tally: Arc::default(),
@@ -88,7 +88,7 @@ impl Round {
     }
 
     pub fn add(&mut self, position: usize, gradient: Tensor<1>) {
-        if self.buckets.homes[position].is_some_and(|home| home < self.sent.len()) {
+        if self.buckets.bucket_of[position].is_some_and(|bucket| bucket < self.sent.len()) {
             self.misuse =
                 Some("its loss uses another copy of the model beside the one that it is given");
         }
@@ -107,11 +107,11 @@ impl Round {
             return;
         }
         self.add(position, gradient);
-        let home = self.buckets.homes[position].expect("only those with a bucket are hooked");
-        self.missing[home] -= 1;
+        let bucket = self.buckets.bucket_of[position].expect("only those with a bucket are hooked");
+        self.missing[bucket] -= 1;
         while self.missing.get(self.sent.len()) == Some(&0) {
             let job = self.next_bucket();
-            self.sent.push(Sent::Going(self.comm.start(job)));
+            self.sent.push(Sent::InFlight(self.comm.start(job)));
         }
     }
 
@@ -119,7 +119,7 @@ impl Round {
     fn next_bucket(&mut self) -> impl FnOnce(&Communicator) -> Result<Vec<Tensor<1>>> + use<> {
         let (buckets, index, wire) = (self.buckets.clone(), self.sent.len(), self.wire);
         let own: Vec<_> =
-            buckets.members[index].iter().map(|&at| self.gradients[at].take()).collect();
+            buckets.contents[index].iter().map(|&at| self.gradients[at].take()).collect();
         let (roll_call, unit, accumulation) = (self.roll_call(), self.unit, self.accumulation);
         move |comm| {
             let tally = roll_call(comm)?;
@@ -133,7 +133,7 @@ impl Round {
             };
             let factor = unit / divisor;
             let is_own_mean = tally.is_even && divisor == tally.mean_weight;
-            let parameters = || buckets.members[index].iter().map(|&at| &buckets.parameters[at]);
+            let parameters = || buckets.contents[index].iter().map(|&at| &buckets.parameters[at]);
             let terms = own.into_iter().zip(parameters()).map(|(gradient, parameter)| {
                 let dtype = on_wire(parameter.dtype, wire, is_own_mean);
                 match gradient {
@@ -155,7 +155,7 @@ impl Round {
     /// Returns the mean gradient at each position that any rank has used.
     pub fn finish(&mut self) -> Result<(Tally, Vec<Option<Tensor<1>>>)> {
         // The roll call may be under way in the background, behind which a call here would wait.
-        if let Some(Sent::Going(_)) = self.sent.first() {
+        if let Some(Sent::InFlight(_)) = self.sent.first() {
             self.sent = self.sent.drain(..).map(|sent| Sent::Done(sent.wait())).collect();
         }
         if let Some(misuse) = self.misuse {
@@ -166,8 +166,8 @@ impl Round {
             let means = self.next_bucket()(&self.comm);
             self.sent.push(Sent::Done(means));
         }
-        for (members, sent) in self.buckets.members.iter().zip(self.sent.drain(..)) {
-            for (&at, mean) in members.iter().zip(sent.wait()?) {
+        for (contents, sent) in self.buckets.contents.iter().zip(self.sent.drain(..)) {
+            for (&at, mean) in contents.iter().zip(sent.wait()?) {
                 self.gradients[at] = Some(mean);
             }
         }
@@ -192,7 +192,7 @@ impl Sent {
     fn wait(self) -> Result<Vec<Tensor<1>>> {
         match self {
             Self::Done(means) => means,
-            Self::Going(handle) => handle.wait(),
+            Self::InFlight(handle) => handle.wait(),
         }
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// One rank's figure.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Figure {
+pub struct EpochMetric {
     value: f64,
     /// Its batches, as they count for the group.
     sums: Sums,
@@ -21,7 +21,7 @@ struct Sums {
     logarithms: f64,
 }
 
-impl Figure {
+impl EpochMetric {
     /// From the lines of a metric's log, and this rank's fraction of each batch of the group.
     pub fn new(batches: &[NumericEntry], last: &NumericEntry, fractions: &[f64]) -> Self {
         let count = |batch: &NumericEntry| match batch {
@@ -91,12 +91,12 @@ impl Sums {
 mod tests {
     use burn::train::metric::NumericEntry::{self, Final, Value};
 
-    use super::Figure;
+    use super::EpochMetric;
 
     fn join(ranks: [(&[f64], NumericEntry, &[f64]); 2]) -> Option<f64> {
-        Figure::join(&ranks.map(|(batches, last, fractions)| {
+        EpochMetric::join(&ranks.map(|(batches, last, fractions)| {
             let batches: Vec<_> = batches.iter().copied().map(Value).collect();
-            Figure::new(&batches, &last, fractions)
+            EpochMetric::new(&batches, &last, fractions)
         }))
     }
 

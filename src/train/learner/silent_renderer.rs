@@ -8,16 +8,16 @@ use burn::train::renderer::{
     MetricsRendererTraining,
 };
 
-pub struct Silence;
+pub struct SilentRenderer;
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
-impl MetricsRenderer for Silence {
+impl MetricsRenderer for SilentRenderer {
     fn manual_close(&mut self) {}
     fn register_metric(&mut self, _: MetricDefinition) {}
 }
 
-impl MetricsRendererTraining for Silence {
+impl MetricsRendererTraining for SilentRenderer {
     fn update_train(&mut self, _: MetricState) {}
     fn update_valid(&mut self, _: MetricState) {}
     fn on_train_end(&mut self, _: Option<LearnerSummary>) -> Outcome {
@@ -25,14 +25,14 @@ impl MetricsRendererTraining for Silence {
     }
 }
 
-impl MetricsRendererEvaluation for Silence {
+impl MetricsRendererEvaluation for SilentRenderer {
     fn update_test(&mut self, _: EvaluationName, _: MetricState) {}
     fn on_test_end(&mut self, _: Option<LearnerSummary>) -> Outcome {
         Ok(())
     }
 }
 
-impl TrainingProgressLogger for Silence {
+impl TrainingProgressLogger for SilentRenderer {
     fn start(&mut self, _: usize, _: usize, _: Option<usize>, _: Option<&str>) {}
     fn update_epoch(&mut self, _: usize) {}
     fn start_split(&mut self, _: &str, _: usize) {}
@@ -42,7 +42,7 @@ impl TrainingProgressLogger for Silence {
     fn log_event_training(&mut self, _: String) {}
 }
 
-impl EvaluationProgressLogger for Silence {
+impl EvaluationProgressLogger for SilentRenderer {
     fn start_global_progress(&mut self, _: usize) {}
     fn start_test(&mut self, _: &str, _: usize) {}
     fn update_test_progress(&mut self, _: usize) {}
