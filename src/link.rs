@@ -20,20 +20,20 @@ pub(crate) fn largest_message(size: usize) -> usize {
     ((2 << 20) / size.next_power_of_two()).clamp(32 << 10, 512 << 10)
 }
 
-/// What a receiver must expect of a message, field for field.
+/// The header of a message. The receiver checks every field against what it expects.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Envelope {
     /// The low half of the call's number.
     pub call: u32,
-    /// A digest of the calls before it. Ranks that only sent in one of those may not have heard
-    /// yet that they disagreed.
+    /// A digest of the earlier calls. It reveals a mismatch in one of those to a rank that only
+    /// sent in it, and so had nothing to compare.
     pub history: u32,
     pub bytes: u32,
     pub signature: Signature,
 }
 
-/// Sends and receives have queues of their own, so that they can pass collectives.
+/// Point-to-point messages have a queue of their own, so that they can overtake collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Queue {
     /// With the number of the channel.
@@ -54,7 +54,8 @@ pub(crate) struct Outgoing<'a> {
     pub role: Role,
     /// Set if the peer may use the caller's own memory in place of a copy.
     pub zero_copy: Option<ZeroCopy>,
-    /// How far into a cache line the caller's part of the step starts. A copy is fastest there too.
+    /// The offset of the caller's data within a cache line. A copy is fastest if its destination
+    /// has the same offset.
     pub skew: usize,
 }
 
@@ -108,8 +109,8 @@ pub(crate) trait Link: Send {
     ///
     /// # Safety
     ///
-    /// `landing` is where the payload is bound for, and the link may put it there at once. It must
-    /// be writable for `expected.bytes`, and the same each time until the message is released.
+    /// `landing` is the payload's final destination, and the link may write it there at once. It
+    /// must be writable for `expected.bytes`, and the same each time until the message is released.
     unsafe fn arrived(
         &mut self,
         peer: Rank,
@@ -118,7 +119,7 @@ pub(crate) trait Link: Send {
         landing: Option<*mut u8>,
     ) -> LinkResult<bool>;
 
-    /// What the next message says of itself, for an aggregation server, which expects nothing.
+    /// The next message's envelope, for an aggregation server, which cannot know it in advance.
     fn envelope(&mut self, _peer: Rank) -> LinkResult<Option<Envelope>> {
         Ok(None)
     }
@@ -127,7 +128,7 @@ pub(crate) trait Link: Send {
     fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<Incoming>;
 
     /// Where the step must write the payload, if this link needs one more copy of it. The step may
-    /// read it back from there only if the role is plain: a peer writes over the other places.
+    /// read it back from there only if the role is plain: the peer may overwrite a loan or a reply.
     fn reserve(&mut self, _peer: Rank, _message: &Outgoing) -> LinkResult<Option<*mut u8>> {
         Ok(None)
     }
@@ -142,7 +143,7 @@ pub(crate) trait Link: Send {
     /// # Safety
     ///
     /// `payload` is readable for the envelope's length, unless [`reserve`](Self::reserve) gave a
-    /// place for it. `message.zero-copy` keeps its promise.
+    /// place for it. The memory in `message.zero_copy` is left alone as [`ZeroCopy`] requires.
     unsafe fn commit(
         &mut self,
         peer: Rank,
@@ -166,7 +167,7 @@ pub(crate) trait Link: Send {
     /// Whether nothing more will come from `peer`, beyond what is here already.
     fn is_gone(&self, peer: Rank, has_left: bool) -> bool;
 
-    /// Ends all traffic after a failure, and gives up whatever was peeked at.
+    /// Ends all traffic after a failure, and stops using any payload that was peeked at.
     fn withdraw(&mut self);
 
     /// After this no peer changes zero-copy memory, or relies on what it holds. All of the thread's

@@ -16,7 +16,7 @@ fn hash(word: u32, index: u32) -> u32 {
     twice ^ twice >> 16
 }
 
-/// A last word that is not whole is filled up with zeros.
+/// A partial last word is padded with zeros.
 pub(crate) fn checksum(bytes: &[u8]) -> u32 {
     let (words, rest) = bytes.as_chunks();
     let mut sum = dispatch!(Level::new(), _simd => sum_of_hashes(words));

@@ -26,7 +26,7 @@ pub(crate) struct Tile<'a> {
 
 impl Tile<'_> {
     /// The bytes to reduce first, so that the rest is stored to whole cache lines. Large
-    /// allocations usually start 16 bytes into one.
+    /// allocations usually start 16 bytes into a line.
     #[inline(always)]
     fn head(&self, element: usize) -> usize {
         const WORTH_ALIGNING: usize = 8192;
@@ -86,7 +86,7 @@ unsafe fn copy(tile: &Tile) {
             match destination.addr().wrapping_sub(source.addr()) {
                 0 => {}
                 // glibc's copy is ten times slower at these distances on AMD's Zen 3, and two
-                // allocations in a row of whole pages lie just so.
+                // consecutive allocations of whole pages are that far apart.
                 distance if (1..32).contains(&(distance % 4096)) => {
                     reduce::<u8, u8, Sum, 128>(&Tile { destinations: &[destination], ..*tile })
                 }
@@ -156,8 +156,9 @@ unsafe fn vectorised<S: Simd, T: Widen<W>, W: Number, Op: Operator, const BLOCK:
     }
 }
 
-/// Reduces whole blocks of `N` elements between bytes `at` and `end`, and returns where it stopped. A block
-/// stays in registers from its first load to its last store, so a destination may be a source.
+/// Reduces whole blocks of `N` elements between bytes `at` and `end`, and returns where it stopped.
+/// A block stays in registers from its first load to its last store, so a destination may be a
+/// source.
 #[inline(always)]
 unsafe fn blocks<S: Simd, T: Widen<W>, W: Number, Op: Operator, const N: usize>(
     simd: S,

@@ -62,8 +62,9 @@ floats!(f32, f64);
 integers!(i8, i16, i32, i64, u8, u16, u32, u64 => divide_small);
 integers!(i128 => divide_large);
 
-/// Processors divide floats in vectors, but not integers. This is exact for sums of 32-bit values:
-/// they fit in 53 bits, and a quotient that is not whole is too far from one to round to it.
+/// Processors have vector division for floats, but not for integers. This is exact for sums of
+/// 32-bit values: they fit in 53 bits, and a fractional quotient is too far from any integer to be
+/// rounded to it.
 #[inline(always)]
 fn divide_small(sum: f64, count: usize) -> i64 {
     // Adding 1.5 * 2^52 leaves a whole number in the low bits; `as` would not be vectorised.

@@ -1,15 +1,15 @@
-//! Copies data to where another core will read it, through the caches or past them.
+//! Copies data for another core to read, with ordinary or with streaming (non-temporal) stores.
 //!
-//! Between cores that share a cache, ordinary stores are fastest. Between others, each must first
-//! take its line back from the last reader, and streaming to memory is up to three times as fast
-//! (measured on an AMD EPYC, Zen 3). Threads move, and a virtual machine hides which cores are which,
-//! so both ways are timed as they are used.
+//! Between cores that share a cache, ordinary stores are fastest. Between others, each store must
+//! first take its cache line back from the last reader, and streaming to memory is up to three
+//! times as fast (measured on an AMD EPYC, Zen 3). Threads migrate, and a virtual machine hides
+//! which cores share a cache, so both methods are timed as they are used.
 
 use std::time::Instant;
 
 /// A shorter copy is over too soon to be timed.
 pub(crate) const SMALLEST_STAGED: usize = 8 << 10;
-/// One copy in this many tries the way that seems slower.
+/// One copy in this many tries the method that seems slower.
 const TRIAL_PERIOD: u32 = 64;
 /// Streaming must take less than this share of the time, since it also slows the reader down.
 const MARGIN: f32 = 0.75;
@@ -17,7 +17,7 @@ const MARGIN: f32 = 0.75;
 #[derive(Default)]
 pub(crate) struct Stager {
     copies: u32,
-    /// Seconds for a byte: through the caches, and past them.
+    /// Seconds per byte: with ordinary stores, and with streaming stores.
     costs: [f32; 2],
 }
 

@@ -1,4 +1,4 @@
-//! Between the type that is stored and the type that a kernel works in.
+//! Conversions between the type that is stored and the type that a kernel works in.
 
 use bytemuck::Pod;
 use fearless_simd::Simd;
@@ -42,7 +42,8 @@ by_cast! {
 }
 
 // The `half` crate's conversions branch on NaN, which keeps them from being vectorised. These also
-// spare the shuffles: a block holds the low half of each 32-bit word first, then the high halves.
+// avoid shuffles: a widened block holds the low half of each 32-bit word first, then the high
+// halves.
 impl Widen<f32> for bf16 {
     #[inline(always)]
     fn widen<S: Simd, const N: usize>(_: S, block: [Self; N]) -> [f32; N] {

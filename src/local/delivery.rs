@@ -1,4 +1,4 @@
-//! Where a message's payload is.
+//! How a message's payload reaches the receiver: in the cell, in a tile, or without a copy.
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Delivery {
@@ -7,16 +7,16 @@ pub enum Delivery {
         index: usize,
         skew: usize,
     },
-    /// In the sender's own memory: the payload's place, then the reply's. Addresses between
-    /// threads, and offsets into the shared heap between processes.
+    /// In the sender's own memory: where the payload is, then where the reply belongs. These are
+    /// addresses between threads, and offsets into the shared heap between processes.
     ZeroCopy([u64; 2]),
 }
 
 impl Delivery {
-    /// Added to the kind of a loan, which its receiver may write to.
+    /// A flag in the kind that marks a loan, which its receiver may write to.
     pub const LOAN: u8 = 0x80;
 
-    /// The kind for a cell's head, and the words for its tail.
+    /// The kind for a cell's header, and the words for its tail.
     #[inline]
     pub fn encode(self) -> (u8, [u64; 2]) {
         match self {

@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use super::system;
 
-/// An odd count means that someone listens.
+/// A futex word that senders bump to wake a sleeper. An odd count means that it is armed: a rank
+/// sleeps on it, or is about to.
 ///
-/// Ringing has no fence, which would cost every message a cache miss. So a ring can be missed at
-/// the instant that the bell is armed. That only delays: every sleep has a limit, and a sleeper
-/// looks for its message again between arming the bell and sleeping on it.
+/// `notify` has no fence, which would cost every message a cache miss. So a notification can be
+/// missed at the instant of arming. That only delays: every sleep has a timeout, and a sleeper
+/// polls for its message again between arming and sleeping.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct EventCount(AtomicU32);
 
-/// Proof that the bell was armed before the sleeper last looked.
+/// Proof that the count was armed before the sleeper last polled.
 #[derive(Clone, Copy)]
 pub struct Armed(u32);
 
@@ -30,8 +31,8 @@ impl EventCount {
         }
     }
 
-    /// Sleeps if the bell has not rung since `armed`. Otherwise arms it, and returns at once so
-    /// that the caller can look again.
+    /// Sleeps if there has been no notification since `armed`. Otherwise arms the count, and
+    /// returns at once so that the caller can poll again.
     pub fn sleep(&self, armed: &mut Option<Armed>, limit: Duration) {
         match *armed {
             Some(Armed(count)) if self.0.load(Relaxed) == count => {

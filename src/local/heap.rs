@@ -1,7 +1,7 @@
-//! Buffers that users allocate in shared memory, which other processes reach where they lie.
+//! Buffers that users allocate in shared memory, which other processes use without a copy.
 //!
-//! The host's memory file has one stripe for the segment, then one for each seat. A process
-//! allocates in the stripe of its first seat, and maps as much of the others' as it has needed.
+//! The host's memory file has one stripe for the segment, then one for each rank. A process
+//! allocates in the stripe of its first rank, and maps as much of the others' as it has needed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -91,7 +91,8 @@ impl Heap {
                 }
             }
         }
-        // A private page follows the file until it is first written.
+        // A private page shows changes to the file until it is first written, so force the copy
+        // now.
         for page in start / SMALLEST_PAGE..end.div_ceil(SMALLEST_PAGE) {
             let byte = base.wrapping_add(start.max(page * SMALLEST_PAGE));
             // SAFETY: the byte is one of `lent`.
@@ -111,7 +112,8 @@ impl Heap {
         if bytes as u64 > self.stripe + STRIPE - offset {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        // A file's pages escape the system's check for absurd requests; private ones do not.
+        // The kernel's overcommit check refuses an absurd size for private memory, but not for a
+        // file.
         drop(MmapMut::map_anon(bytes)?);
         let map = self.file.map(offset, bytes)?;
         self.file.commit(offset, bytes)?;
@@ -126,7 +128,7 @@ impl Heap {
         let mut table = self.table.write();
         let Some(range) = table.by_address.remove(&map.as_ptr().addr()) else { return };
         let is_zeroed = self.file.discard(range.offset, range.bytes).is_ok();
-        // A range that may not stay zero stays taken.
+        // A range is reused only if it is zeroed and no other process may still write to it.
         if is_zeroed && range.detached.is_empty() {
             table.by_offset.remove(&range.offset);
         }
@@ -138,7 +140,8 @@ impl Heap {
 pub(crate) struct PeerMapping(Option<(u64, MmapRaw)>);
 
 impl PeerMapping {
-    /// The addresses of `bytes` at two file offsets that a peer named. Earlier ones become invalid.
+    /// The addresses of `bytes` at two file offsets that a peer has exported. Addresses from
+    /// earlier calls become invalid.
     pub(super) fn import(
         &mut self,
         heap: &Heap,

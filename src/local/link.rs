@@ -20,7 +20,7 @@ use crate::rank::Rank;
 /// waited for anyway.
 const SMALLEST_UNCOPIED: usize = 16 << 10;
 
-/// Small messages are released this many at a time, since a sender that has run ahead watches the
+/// Small messages are released this many at a time, since a sender that has run ahead polls the
 /// counter, and each store to it then misses the cache. Plans need only the other half of a ring.
 const BATCH: u32 = DEPTH as u32 / 2;
 const LARGEST_BATCHED: usize = 32 << 10;
@@ -29,7 +29,7 @@ pub(crate) struct LocalLink<M: LinkMemory> {
     memory: Arc<M>,
     queue: Queue,
     position: usize,
-    /// Of every rank of the group that has one.
+    /// The position of each rank that shares this memory, indexed by its rank in the group.
     positions: Vec<usize>,
     peers: Vec<PeerState<M::PeerMapping>>,
     pool: TilePool,
@@ -45,7 +45,8 @@ pub(crate) struct LocalLink<M: LinkMemory> {
 unsafe impl<M: LinkMemory> Send for LocalLink<M> {}
 
 impl<M: LinkMemory> LocalLink<M> {
-    /// The end of `rank` for one channel of collectives, or for its messages to or from one `partner`.
+    /// `rank`'s end of the link, for one channel of collectives or for its point-to-point messages
+    /// with one `partner`.
     pub fn new(memory: Arc<M>, rank: Rank, queue: Queue, partner: Option<Rank>) -> Self {
         let mut positions =
             vec![usize::MAX; memory.ranks().last().map_or(0, |last| last.index() + 1)];
@@ -77,8 +78,8 @@ impl<M: LinkMemory> LocalLink<M> {
         self.memory.ring(self.queue, position, self.position)
     }
 
-    /// Takes note that a peer has released the messages before number `released`, of which
-    /// only the bits that fit a [`Header`] count. Old news is ignored.
+    /// Records that a peer has released the messages before number `released`, of which only the
+    /// bits that fit a [`Header`] count. A stale count is ignored.
     fn acknowledge(&mut self, position: usize, released: u32) {
         let peer = &mut self.peers[position];
         let newly = released.wrapping_sub(peer.released) % Header::COUNTS;
@@ -95,7 +96,8 @@ impl<M: LinkMemory> LocalLink<M> {
         }
     }
 
-    /// Whether `holds` of a peer, looking at its shared counter only if it does not seem to.
+    /// Whether `holds` is true of a peer. Its shared counter is read only if the cached state says
+    /// no.
     fn poll(
         &mut self,
         position: usize,
@@ -107,7 +109,7 @@ impl<M: LinkMemory> LocalLink<M> {
         }
     }
 
-    /// How the peers of this link would name the memory that `message` rests in.
+    /// The exported addresses of the payload and of the reply, if `message` can go without a copy.
     fn exported(&self, message: &Outgoing) -> Option<[u64; 2]> {
         let bytes = message.envelope.bytes as usize;
         let zero_copy = message
@@ -134,7 +136,7 @@ impl<M: LinkMemory> LocalLink<M> {
     }
 }
 
-/// Starts to load the cell that a sender who has run ahead will have filled.
+/// Prefetches the next cell, which a sender that has run ahead has already filled.
 fn prefetch<T>(_cell: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has the instruction, and it is only a hint.
@@ -179,7 +181,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         if cell.stamp.observe() != number.wrapping_add(1) {
             return Ok(false);
         }
-        // SAFETY: the stamp says that the sender is done with the cell; any bytes are a valid head.
+        // SAFETY: the stamp says that the sender is done with the cell; any bytes are a valid
+        // header.
         let header = unsafe { (*cell.body.for_reading()).header };
         if header.envelope != *expected {
             return Err(LinkError::Unexpected(header.envelope));
@@ -361,8 +364,9 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         }
     }
 
-    /// A borrower never waits while it borrows, so a thread is done within one kernel run. Another
-    /// process may be stopped. Its reads will not be confirmed, and its writes are cut off.
+    /// A borrower never waits while it borrows, so a thread is done within one kernel run and can
+    /// be waited for. Another process may be suspended, so it cannot: its reads fail `confirm`
+    /// instead, and its writes go to pages that the lender no longer maps.
     fn reclaim(&mut self) {
         for (position, peer) in self.peers.iter().enumerate() {
             let borrowing = &self.to(position).borrowing;
@@ -370,8 +374,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
                 borrowing.await_end();
             } else if borrowing.is_active() {
                 for lent in peer.zero_copy_cells().filter_map(|cell| peer.writable[cell]) {
-                    // SAFETY: `reserve` had a name for it. A call settles its loans, so this one is
-                    // of the call under way, which leaves it to this one peer.
+                    // SAFETY: `reserve` has exported it. Every call settles its loans, so this one
+                    // belongs to the current call, which lends the memory to this peer alone.
                     unsafe { self.memory.detach(self.position, lent) };
                 }
             }

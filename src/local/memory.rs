@@ -11,14 +11,14 @@ pub(crate) trait LinkMemory: Primitives + Send + Sync + Sized {
     /// What a link keeps in order to reach one peer's own memory.
     type PeerMapping: Default + Send;
 
-    /// In rising order. A rank's position here is its seat.
+    /// In rising order. The other methods take a rank by its position in this list.
     fn ranks(&self) -> &[Rank];
 
     fn rank_state(&self, position: usize) -> &RankState<Self>;
 
     fn ring(&self, queue: Queue, from: usize, to: usize) -> &Ring<Self>;
 
-    /// How many tiles each seat has for each queue: [`DEPTH`] for every peer.
+    /// How many tiles each rank has for each queue: [`DEPTH`] for every peer.
     fn tiles_per_rank(&self) -> usize {
         self.ranks().len() * DEPTH
     }
@@ -37,10 +37,11 @@ pub(crate) trait LinkMemory: Primitives + Send + Sync + Sized {
 
     fn has_exited(&self, position: usize) -> bool;
 
-    /// What peers call this place in the caller's memory, if they can reach it.
+    /// The address or offset by which peers can reach `place` in the caller's memory, if they can.
     fn export(&self, place: *const u8, bytes: usize) -> Option<u64>;
 
-    /// The addresses of two places that a peer has named. Earlier ones become invalid.
+    /// The local addresses of two places that a peer has exported. Addresses from earlier calls
+    /// become invalid.
     fn import(
         &self,
         mapping: &mut Self::PeerMapping,
@@ -48,10 +49,11 @@ pub(crate) trait LinkMemory: Primitives + Send + Sync + Sized {
         bytes: usize,
     ) -> io::Result<[*mut u8; 2]>;
 
-    /// Keeps all later writes of other processes out of memory that `position` has lent.
+    /// Keeps all later writes of other processes out of memory that the rank at `position` has
+    /// lent.
     ///
     /// # Safety
     ///
-    /// `lent` has a [`export`](Self::export), and no other thread of this process is using it.
+    /// `lent` has been [exported](Self::export), and no other thread of this process is using it.
     unsafe fn detach(&self, position: usize, lent: *mut [u8]);
 }

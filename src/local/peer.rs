@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::delivery::Delivery;
 use crate::link::DEPTH;
 
-/// One whose reply has not been taken.
+/// A loan whose reply has not been read.
 pub struct Loan {
     pub number: u32,
     pub delivery: Delivery,
@@ -17,9 +17,9 @@ pub struct PeerState<Mapping> {
     pub sent: u32,
     /// How many of the messages sent the peer has released.
     pub released: u32,
-    /// Of each message in flight, by its cell.
+    /// How each message in flight travels, indexed by its cell.
     pub deliveries: [Delivery; DEPTH],
-    /// Of each zero-copy message in flight: the caller's memory that the peer may write to.
+    /// For each zero-copy message in flight, the caller's memory that the peer may write to.
     pub writable: [Option<*mut [u8]>; DEPTH],
     pub loans: VecDeque<Loan>,
     pub received: u32,

@@ -14,7 +14,7 @@ impl TilePool {
         Self { first: tiles.start, refs: vec![0; tiles.len()], free: tiles.rev().collect() }
     }
 
-    /// A tile without holders.
+    /// A free tile, with a reference count of zero.
     pub fn take(&mut self) -> usize {
         self.free.pop().expect("there is a tile for every message that can be in flight")
     }

@@ -45,20 +45,20 @@ word!(loom);
 pub struct Sequence<W>(W);
 
 impl<W: Word> Sequence<W> {
-    /// After the last access to the memory.
+    /// Call this after the last access to the memory that is handed over.
     #[inline(always)]
     pub fn publish(&self, count: u32) {
         self.0.set(count, Release);
     }
 
-    /// Before the first.
+    /// Call this before the first access to that memory.
     #[inline(always)]
     pub fn observe(&self) -> u32 {
         self.0.get(Acquire)
     }
 }
 
-/// Raised once a rank has failed or left. Its own memory is then out of bounds.
+/// Raised once a rank has failed or left. Peers must then not touch its own memory.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Closed<W>(W);
@@ -69,7 +69,7 @@ pub struct Closed<W>(W);
 pub struct Borrowing<W>(W);
 
 impl<W: Word> Closed<W> {
-    /// The memory is its owner's again once [`Borrowing::is_active`] has then been seen false.
+    /// The owner may reuse its memory once it has seen [`Borrowing::is_active`] false after this.
     pub fn raise(&self) {
         self.0.set(1, Release);
         W::fence(SeqCst);
@@ -79,14 +79,15 @@ impl<W: Word> Closed<W> {
         self.0.get(Acquire) != 0
     }
 
-    /// If not, the reads before this saw nothing that the owner did after raising it.
+    /// If false, the reads before this call saw nothing that the owner wrote after raising the
+    /// flag.
     #[inline]
     pub fn is_raised_after_reads(&self) -> bool {
         W::fence(Acquire);
         self.is_raised()
     }
 
-    /// If not, the owner also sees the writes before this whenever it raises it.
+    /// If false, the owner also sees the writes before this call, whenever it raises the flag.
     #[inline]
     pub fn is_raised_after_writes(&self) -> bool {
         W::fence(SeqCst);

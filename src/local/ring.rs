@@ -1,4 +1,4 @@
-//! What the two ends of a link both see. All zeros are the state at the start.
+//! The state that both ends of a link share. Zeroed memory is its initial state.
 
 use std::cell::UnsafeCell;
 
@@ -69,7 +69,7 @@ pub struct Header {
 
 impl Header {
     /// The count of releases wraps around here. A message is read in the round in which it is sent,
-    /// and no plan has this many in a round, so an old count never passes for a new one.
+    /// and no plan has this many in a round, so a stale count is never mistaken for a new one.
     pub const COUNTS: u32 = 1 << 24;
 
     #[inline]
@@ -77,14 +77,14 @@ impl Header {
         Self { packed: released << 8 | u32::from(kind), envelope }
     }
 
-    /// Of the message's [`Delivery`](super::delivery::Delivery).
+    /// The encoded kind of the message's [`Delivery`](super::delivery::Delivery).
     #[inline]
     pub fn kind(&self) -> u8 {
         self.packed as u8
     }
 
     /// How many messages the sender has released in the other direction, which spares the receiver
-    /// a look at [`Ring::released`].
+    /// a load of [`Ring::released`].
     #[inline]
     pub fn released(&self) -> u32 {
         self.packed >> 8

@@ -15,14 +15,14 @@ use super::{FileHandle, MemoryFile, system};
 use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
 
-/// What a tile has beyond the largest payload, so that this can start anywhere in a cache line.
+/// Extra bytes in each tile, so that the largest payload can start anywhere in a cache line.
 const SLACK: usize = 4096;
 
 const _: () = assert!(size_of::<Cell<Segment>>() == 256);
 
 pub(crate) struct Segment {
     map: MmapRaw,
-    /// In rising order. A rank's position here is its seat.
+    /// In rising order. Rings, tiles and states are indexed by position in this list.
     ranks: Vec<Rank>,
     layout: Layout,
     /// Set if other processes map this too.
@@ -31,7 +31,7 @@ pub(crate) struct Segment {
 
 struct Interprocess {
     heap: Heap,
-    /// Of each seat.
+    /// The process id of each rank, by position.
     pids: Vec<u32>,
 }
 
@@ -55,7 +55,7 @@ impl Layout {
         self.tiles() + self.pairs() * DEPTH * (self.tile + SLACK)
     }
 
-    /// Ordered pairs of seats, once for each queue.
+    /// Ordered pairs of ranks, once for each queue.
     fn pairs(self) -> usize {
         (1 + self.channels) * self.rank_count * self.rank_count
     }
@@ -102,7 +102,8 @@ impl Segment {
         self.interprocess.as_ref().map(|shared| &shared.heap)
     }
 
-    /// Tells the others that `rank` will send nothing more, and that its memory is out of bounds.
+    /// Tells the others that `rank` will send nothing more, and that they must not touch its
+    /// memory.
     pub fn close(&self, rank: Rank) {
         let position = self.ranks.binary_search(&rank).expect("the rank is in the segment");
         self.rank_state(position).closed.raise();
@@ -124,7 +125,7 @@ impl LinkMemory for Segment {
     #[inline]
     fn rank_state(&self, position: usize) -> &RankState<Self> {
         assert!(position < self.layout.rank_count);
-        // SAFETY: within the map and aligned; a station is atomics, for which any bytes are valid.
+        // SAFETY: within the map and aligned; the state is atomics, for which any bytes are valid.
         unsafe { &*self.map.as_ptr().cast::<RankState<Self>>().add(position) }
     }
 
@@ -187,7 +188,8 @@ impl LinkMemory for Segment {
 
     unsafe fn detach(&self, position: usize, lent: *mut [u8]) {
         let Some(Interprocess { heap, pids }) = &self.interprocess else { return };
-        // Whole pages leave the file, and other ranks of this process may have lent parts of them.
+        // Detaching makes whole pages private, and other ranks of this process may have lent parts
+        // of them.
         for sibling in (0..pids.len()).filter(|&other| pids[other] == pids[position]) {
             self.rank_state(sibling).closed.raise();
         }

@@ -17,12 +17,13 @@ fn workers(topology: &Topology, single_step: bool) -> Vec<Rank> {
     }
 }
 
-/// How many layers a worker sends beyond the one that it takes. One would keep both directions of
-/// its link busy only if nothing were ever late, and more would not fit a link's window.
+/// How many layers a worker sends ahead of the one that it receives. A lead of one would keep both
+/// directions of its link busy only if nothing were ever late, and more than this would not fit a
+/// link's window.
 const LEAD: usize = 2 * WINDOW - 1;
 
-/// The data is cut into layers of one chunk a server. Each worker starts a layer at another server,
-/// so that all servers' links are in use at once.
+/// The data is cut into layers, each with one chunk for every server. Each worker starts a layer at
+/// a different server, so that all servers' links are in use at once.
 pub fn worker(topology: &Topology, rank: Rank, layers: usize, single_step: bool) -> Plan {
     let (alone, servers) = ([rank], topology.servers());
     let team = Team::of(if single_step { &alone } else { topology.host_of(rank) }, rank)
@@ -52,7 +53,8 @@ pub fn worker(topology: &Topology, rank: Rank, layers: usize, single_step: bool)
     Plan::new(layers * servers, 1, plan.steps)
 }
 
-/// A server does the same for each of these `chunks`, so at run time it needs to know of one only.
+/// A server runs the same step for each of these `chunks`, so at run time a plan of one chunk is
+/// enough.
 pub fn server(
     topology: &Topology,
     chunks: impl Iterator<Item = usize>,

@@ -41,7 +41,7 @@ impl Catalog {
         self.plans.first().filter(|_| self.is_bound)
     }
 
-    /// Why the plan that this is bound to cannot take a call of its collective.
+    /// If the catalog is bound to a plan for this collective that cannot take the call, the reason.
     #[inline]
     pub fn objection(&self, request: Request) -> Option<String> {
         let plan = self.bound().filter(|plan| {
@@ -80,7 +80,7 @@ impl Catalog {
         })
     }
 
-    /// All that can take the call.
+    /// Every algorithm that can take the call.
     pub fn candidates(&self, request: Request, topology: &Topology) -> Vec<Algorithm> {
         let usual = selector::built_in(request, topology, &Preferences::default()).0;
         let flat = selector::flat(request).map(Algorithm::Flat).filter(|&it| it != usual);
@@ -91,7 +91,7 @@ impl Catalog {
             .collect()
     }
 
-    /// The servers and the loaded plans, as far as they can take the call, each with its cost.
+    /// The aggregation servers and the loaded plans that can take the call, each with its cost.
     fn extras(&self, request: Request, topology: &Topology) -> Vec<(Algorithm, f64)> {
         let fits = |plan: &ExecutionPlan| {
             plan.ranks() == topology.size()
@@ -122,7 +122,7 @@ impl Catalog {
         }
     }
 
-    /// For traces and tuning tables, which keep it.
+    /// The name in traces and tuning tables. Tables are stored, so it must not change.
     pub fn name(&self, algorithm: Algorithm) -> String {
         let name = |strategy: Strategy| strategy.to_string();
         match algorithm {

@@ -11,7 +11,7 @@ use crate::collective::Collective;
 /// summed.
 ///
 /// Sums, means and products of `f16` and `bf16`, and means of integers, are exact only if all
-/// values meet in one step. For those, a strategy that passes partial results on gives way to
+/// values meet in one step. For those, a strategy that passes partial results on falls back to
 /// [`OneShot`](Self::OneShot) or [`TwoShot`](Self::TwoShot).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -80,7 +80,7 @@ pub enum BlockStrategy {
     Ring,
 }
 
-/// Inside the crate, the widest of the four types stands for them all.
+/// Inside the crate, the type with the most variants stands for all four.
 pub(super) use AllReduceStrategy as Strategy;
 
 impl From<ReduceStrategy> for Strategy {
@@ -181,7 +181,8 @@ impl fmt::Display for Strategy {
     }
 }
 
-/// One collective's strategy for the whole group, and for each level where that leaves it open.
+/// One collective's strategy for the whole group, and those within and between hosts, which apply
+/// where `whole` leaves the choice open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Levels {
     pub whole: Strategy,
@@ -213,7 +214,7 @@ impl Preferences {
         self.of(collective) == Levels::default()
     }
 
-    /// Each choice, under the name that an error calls it by.
+    /// Each choice, with its name in error messages.
     pub fn named(&self) -> impl Iterator<Item = (String, Strategy)> {
         let collectives = [
             ("all-reduce", self.all_reduce),

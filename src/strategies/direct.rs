@@ -15,7 +15,8 @@ fn owners(team: Team, shares: &[Span]) -> impl DoubleEndedIterator<Item = (Rank,
     team.others().filter_map(move |at| Some((team.ranks[at], *shares.get(at)?)))
 }
 
-/// Sends each share to its owner by `send`; the owner reduces it into `results`.
+/// Sends each share to its owner as the operand that `send` makes. The owner reduces it into
+/// `results`.
 fn reduce_shares(
     plan: &mut Builder,
     team: Team,

@@ -8,8 +8,8 @@ use super::tree::TreeNode;
 use super::{direct, flat, ring};
 use crate::rank::Rank;
 
-/// The data is cut into lanes. Each host reduces lane `i` onto its `i`-th rank, those ranks
-/// all-reduce it between hosts, and each host spreads the result.
+/// The data is cut into partitions. Each host reduces partition `i` onto its `i`-th rank, those
+/// ranks all-reduce it between hosts, and each host distributes the result.
 pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Strategy) -> Plan {
     let hosts = topology.hosts();
     let team = Team::of(topology.host_of(rank), rank).expect("a rank is on its host");
@@ -17,7 +17,8 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
         .then(|| TreeNode::new(team, 0, local));
     let partitions = if tree.is_some() { 1 } else { hosts.iter().map(Vec::len).min().unwrap_or(1) };
     let (width, widest) = flat::shape(global, hosts.len());
-    // One chunk of every lane: the local phases go column by column, which keeps steps narrow.
+    // A column is one chunk of every partition. The local phases go column by column, so that each
+    // of their steps spans one chunk.
     let column = |at| {
         (0..partitions).map(|partition| Span::chunk(partition * width + at)).collect::<Vec<_>>()
     };
@@ -53,7 +54,7 @@ pub fn all_reduce(topology: &Topology, rank: Rank, local: Strategy, global: Stra
     Plan::new(partitions * width, widest, plan.steps)
 }
 
-/// A tree over one leader a host, each with its host's tree beneath it.
+/// A tree over one leader from each host, each with its host's tree beneath it.
 pub fn tree(
     topology: &Topology,
     rank: Rank,

@@ -121,7 +121,8 @@ impl<'a> Team<'a> {
         Operand::Peer(self.ranks[position % self.size()])
     }
 
-    /// The others' positions, starting after this rank's so that not all turn to one peer at once.
+    /// The others' positions, starting after this rank's so that the ranks do not all send to the
+    /// same peer at once.
     pub fn others(self) -> impl DoubleEndedIterator<Item = usize> + Clone {
         (1..self.size()).map(move |offset| (self.me + offset) % self.size())
     }
@@ -132,7 +133,7 @@ impl<'a> Team<'a> {
 pub(super) struct Terms {
     /// Where this rank's term is.
     pub source: Operand,
-    /// Whether the team's terms are all that there are.
+    /// Whether the team's terms are all that there are, so that its result is final.
     pub completes: bool,
 }
 
@@ -157,7 +158,8 @@ impl Builder {
         self.steps.push(Step { span, sources, destinations, completes });
     }
 
-    /// Sending what the step before has just written becomes part of that step.
+    /// Adds a copy. If it only sends what the previous step has just written, it is fused into that
+    /// step.
     pub fn copy(&mut self, span: Span, source: Operand, to: impl IntoIterator<Item = Operand>) {
         let to: Vec<_> = to.into_iter().filter(|&to| to != source || to.peer().is_some()).collect();
         match self.steps.last_mut() {

@@ -9,7 +9,7 @@ use super::{aggregated, direct, flat, hierarchical, ring};
 use crate::collective::Collective;
 use crate::rank::Rank;
 
-/// A strategy with nothing left open.
+/// A fully resolved strategy, with no `Auto` left in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Algorithm {
     Flat(Strategy),
@@ -40,8 +40,8 @@ impl Recipe {
     /// The steps of `rank`.
     ///
     /// A rank that receives anything hears from every rank before it finishes, directly or through
-    /// others, so that no mismatch escapes it. Rooted plans get signals where their data does not
-    /// see to that.
+    /// others, so that it detects any mismatched call. Rooted plans get extra signals where their
+    /// data alone does not ensure that.
     pub fn plan(self, topology: &Topology, rank: Rank) -> Plan {
         let (flat, local, global) = match self.algorithm {
             Algorithm::Send(peer) => return message(Input, Peer(peer)),

@@ -6,7 +6,7 @@ use super::plan::Operand::Output;
 use super::plan::{Builder, Operand, Span, Team, Terms};
 
 /// The shares that pass this rank, each with the ranks that it comes from and goes to. A share
-/// sets out `lead` places after its owner.
+/// starts `lead` positions after its owner.
 fn hops(
     team: Team,
     shares: &[Span],
@@ -21,7 +21,7 @@ fn hops(
     })
 }
 
-/// A share sets out just after its owner, and gains a term at each rank until it gets home.
+/// A share starts just after its owner, and gains a term at each rank until it reaches the owner.
 pub fn reduce_scatter(plan: &mut Builder, team: Team, shares: &[Span], terms: Terms) {
     for (share, previous, next) in hops(team, shares, 1) {
         let sources = previous.into_iter().chain([terms.source]);
@@ -29,7 +29,7 @@ pub fn reduce_scatter(plan: &mut Builder, team: Team, shares: &[Span], terms: Te
     }
 }
 
-/// A share sets out from its owner, and leaves a copy at each rank.
+/// A share starts at its owner, and leaves a copy at each rank.
 pub fn all_gather(plan: &mut Builder, team: Team, shares: &[Span], source: Operand) {
     for (share, previous, next) in hops(team, shares, 0) {
         plan.copy(share, previous.unwrap_or(source), [Output].into_iter().chain(next));

@@ -58,7 +58,7 @@ pub fn built_in(
             Collective::AllReduce | Collective::Reduce(_) | Collective::Broadcast(_)
         );
 
-    // As a level, a reduce is a tree.
+    // Each level of a hierarchical reduce must be a tree.
     let allowed = |&it: &Strategy| {
         request.allows(it) && (it != TwoShot || !has_levels || collective == Collective::AllReduce)
     };
@@ -88,7 +88,7 @@ pub fn built_in(
     (Algorithm::Flat(strategy), time)
 }
 
-/// The way through the aggregation servers, if there is one, and its time.
+/// The algorithm that uses the aggregation servers, if it applies, and its time.
 pub fn through_servers(request: Request, topology: &Topology) -> Option<(Algorithm, f64)> {
     /// A layer's chunks are at least this long, so that the few in flight cover a round trip.
     const CHUNK: usize = 128 << 10;
@@ -122,13 +122,13 @@ pub fn time_of(load: Load, request: Request, topology: &Topology) -> f64 {
 /// The cost of a kind of link, in nanoseconds.
 #[derive(Clone, Copy)]
 struct LinkCost {
-    /// Until a message arrives.
+    /// The latency of one message.
     hop: f64,
-    /// Of a rank's own time, to send a message and receive one.
+    /// The CPU time that a rank takes to send a message and receive one.
     message: f64,
-    /// To move a byte.
+    /// The time to move one byte.
     byte: f64,
-    /// The part of `byte` that a loan and its reply cost, against two messages.
+    /// The factor on `byte` for a loan and its reply, relative to two plain messages.
     loan: f64,
     /// The factor on `byte` when many ranks send to one at once.
     incast: f64,
@@ -136,13 +136,13 @@ struct LinkCost {
     fans_out: bool,
 }
 
-/// What a strategy asks of its links. Volumes count whole buffers.
+/// The load that a strategy puts on its links. A volume is in multiples of the call's size.
 #[derive(Clone, Copy)]
 pub struct Load {
     hops: f64,
     /// Messages and volume on the critical path.
     path: (f64, f64),
-    /// Messages and volume of the average rank, which count when ranks take turns on a core.
+    /// Messages and volume of the average rank, which count when ranks share cores.
     mean: (f64, f64),
 }
 
@@ -180,7 +180,7 @@ impl LinkCost {
     /// `message` is measured on loopback; the rest describes 25 Gbit/s Ethernet.
     const NETWORK: Self =
         Self { hop: 15e3, message: 4e3, byte: 0.32, loan: 1.0, incast: 1.1, fans_out: false };
-    /// A hop's cost when the receiver must first be given a core.
+    /// A hop's cost when the receiver must first be scheduled on a core.
     const CONTEXT_SWITCH: f64 = 1e3;
 
     fn memory(topology: &Topology) -> Self {
@@ -190,7 +190,8 @@ impl LinkCost {
     fn slowest(topology: &Topology) -> Self {
         match topology.hosts().len() {
             1 => Self::memory(topology),
-            // No switch lies between these, and a mesh of so few takes few connections.
+            // Hosts on one machine have no switch between them, and a full mesh of so few needs few
+            // connections.
             ..=8 if topology.is_one_machine() => Self { incast: 1.0, ..Self::NETWORK },
             _ => Self::NETWORK,
         }
@@ -202,7 +203,8 @@ impl LinkCost {
         let (hop, message, (messages, volume)) = match (shares_cores, self.fans_out) {
             (false, _) => (self.hop, self.message, load.path),
             (true, true) => (Self::CONTEXT_SWITCH, self.message, load.mean),
-            // Each message wakes a rank, and the busiest has only one of at least two cores.
+            // Each message wakes a rank. There are at least two cores, and the busiest rank can use
+            // only one.
             (true, false) => {
                 let busiest = 2.0 * load.path.1 / topology.size() as f64;
                 (Self::CONTEXT_SWITCH, self.hop, (load.mean.0, load.mean.1.max(busiest)))
@@ -229,7 +231,7 @@ impl LinkCost {
                 let core = core_size(ranks);
                 let folds = if core < ranks { 2.0 } else { 0.0 };
                 let hops = 2.0 * f64::from(core.ilog2()) + folds;
-                // A tenth more, as a rank turns to another peer at every step.
+                // A tenth more, as a rank has a different peer at every step.
                 even(hops, hops, 2.2 * (1.0 - 1.0 / core as f64) + folds)
             }
             (tree, _) => {

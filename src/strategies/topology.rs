@@ -17,7 +17,7 @@ pub(crate) struct Location {
 #[derive(Clone, Debug)]
 pub(crate) struct Topology {
     locations: Vec<Location>,
-    /// The ranks of each host, both in rising order.
+    /// The ranks of each host in rising order. Hosts are ordered by their first rank.
     hosts: Vec<Vec<Rank>>,
     crowded: bool,
     one_process: bool,
@@ -51,7 +51,7 @@ impl Topology {
         self.servers
     }
 
-    /// What a tuning table knows the group by, and keeps.
+    /// The group's key in a tuning table. Tables are stored, so the text must not change.
     pub fn shape(&self) -> String {
         let kind = if self.one_process { "threads" } else { "processes" };
         let cores = if self.crowded { ", more than cores" } else { "" };

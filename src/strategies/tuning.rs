@@ -7,7 +7,7 @@ use super::topology::Topology;
 use crate::error::{CollectiveError, Result};
 
 const VERSION: u64 = 1;
-/// The table travels to every rank.
+/// A limit, since the table is sent to every rank.
 const MOST_RULES: usize = 10_000;
 
 /// The fastest strategy and tile size for each collective and size, on groups of certain shapes.
@@ -71,7 +71,7 @@ impl TuningTable {
             + "\n"
     }
 
-    /// Takes in `newer`, whose rules replace any for the same shapes of group.
+    /// Merges in `newer`, whose rules replace any for the same shapes of group.
     pub fn update(&mut self, newer: Self) {
         self.rules.retain(|old| newer.rules.iter().all(|new| new.group != old.group));
         self.rules.extend(newer.rules);

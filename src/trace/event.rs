@@ -7,7 +7,7 @@ use crate::signature::Signature;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Track {
-    /// A collective. Its other channels run beside channel 0.
+    /// One channel of a collective. The others run in parallel with channel 0.
     Channel(usize),
     Messages,
 }

@@ -1,7 +1,7 @@
 //! One rank's trace, as a JSON array in the Trace Event format that Perfetto opens.
 //!
-//! A thread writes what has gathered a few times a second, and closes the array each time. So even
-//! a process that is killed leaves a whole file.
+//! A background thread writes the pending events a few times a second, and closes the array each
+//! time. So even a process that is killed leaves valid JSON.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -38,7 +38,7 @@ pub fn flush_all() {
 }
 
 pub struct TraceFile {
-    /// A forked child must leave the file alone.
+    /// The process that created the file. A forked child must not write to it.
     process: u32,
     pending: Mutex<Vec<(u32, Event)>>,
     writer: Mutex<TraceWriter>,
@@ -47,9 +47,9 @@ pub struct TraceFile {
 struct TraceWriter {
     /// `None` once writing has failed.
     file: Option<File>,
-    /// What Perfetto takes for the rank's process id.
+    /// The process id under which Perfetto shows this rank.
     pid: u64,
-    /// An instant, and the group's time then in nanoseconds.
+    /// An instant, and the group's clock at that instant in nanoseconds.
     epoch: (Instant, u64),
     bytes_sent: u64,
     /// The last kind of call, and the part of its line that stays the same.
@@ -118,7 +118,7 @@ impl TraceFile {
         }
     }
 
-    /// Notes a failure, at once.
+    /// Records a failure, and flushes at once.
     pub fn mark(&self, error: &str) {
         let mut writer = self.writer.lock();
         let (pid, now) = (writer.pid, writer.time(Instant::now()));
@@ -156,7 +156,7 @@ fn append(file: &mut File, text: &mut Vec<u8>) -> io::Result<()> {
     file.seek_relative(-(END.len() as i64))
 }
 
-/// The format counts in microseconds.
+/// Displays as microseconds, which are the format's unit.
 struct Nanoseconds(u64);
 
 impl std::fmt::Display for Nanoseconds {

@@ -15,16 +15,16 @@ pub(crate) use self::file::flush_all;
 use crate::error::{CollectiveError, Result};
 use crate::rank::Rank;
 
-/// What a rank's calls have come to. Calls that the library makes within others count too. What
-/// stays on a GPU, or goes through NCCL, is not among the bytes.
+/// Totals over a rank's calls. Calls that the library makes within others count too. Data that
+/// stays on a GPU, or goes through NCCL, does not count toward the bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Totals {
     /// Collectives, sends and receives.
     pub calls: u64,
-    /// Of data, to other ranks.
+    /// Bytes of data sent to other ranks.
     pub bytes_sent: u64,
-    /// In calls, while [timing](crate::Communicator::start_timing) was on.
+    /// Time spent in calls, while [timing](crate::Communicator::start_timing) was on.
     pub time: Duration,
     /// The part of `time` that was spent waiting for other ranks.
     pub waited: Duration,
@@ -33,14 +33,15 @@ pub struct Totals {
 pub(crate) struct Meter {
     rank: Rank,
     is_timing: AtomicBool,
-    /// Calls and bytes. Channel 0 has its own, as it runs one call at a time and so needs no atomic sum.
+    /// Calls and bytes: of channel 0, and of all the rest. Channel 0 runs one call at a time, so
+    /// its counters need no atomic addition.
     counts: [[AtomicU64; 2]; 2],
     nanoseconds: [AtomicU64; 2],
     file: Option<Arc<TraceFile>>,
 }
 
 impl Meter {
-    /// `clock_offset` is what brings this host's clock to the group's, in nanoseconds.
+    /// `clock_offset` is added to this host's clock to get the group's, in nanoseconds.
     pub fn new(
         rank: Rank,
         folder: Option<&Path>,

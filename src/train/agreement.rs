@@ -14,12 +14,13 @@ use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 use crate::tensor::{PendingChecksum, start_checksum};
 
-/// The steps between the first checks. One update shows most differences between optimizers, and
-/// the later ones a warm-up that starts at a rate of zero.
+/// The steps between the first checks. The first update reveals most differences between
+/// optimizers. The later check is for a warm-up that starts at a learning rate of zero.
 const FIRST_INTERVALS: [u32; 2] = [1, 8];
 /// The steps between all later checks.
 pub const INTERVAL: u32 = 100;
-/// An epoch's end is checked if it comes this long after a check, which bounds the cost.
+/// The end of an epoch is checked only if at least this many steps have passed since the last
+/// check, which bounds the cost.
 const INTERVAL_AT_END: u32 = 25;
 
 /// When the next check is due.
@@ -42,7 +43,8 @@ impl CheckSchedule {
         }
     }
 
-    /// New parameters are checked at once. Freezing others may happen in every step, so it is not.
+    /// New parameters are checked at once. Freezing or unfreezing may happen in every step, so it
+    /// only brings the next check forward.
     pub fn note_change(&mut self, all: &[Parameter]) {
         if all.iter().all(|parameter| self.known.contains(&parameter.id)) {
             self.until_check = self.until_check.min(FIRST_INTERVALS.iter().sum());
@@ -71,8 +73,8 @@ impl CheckSchedule {
     }
 }
 
-/// Fails on every rank, with the first parameter whose values differ between ranks. The models
-/// are built alike. Floats count only at the positions that `is_checked` picks.
+/// Fails on every rank, with the first parameter whose values differ between ranks. The models must
+/// have the same structure. Floats count only at the positions that `is_checked` picks.
 pub fn check(
     comm: &Communicator,
     model: &impl Module,
@@ -110,7 +112,7 @@ pub fn check(
     Ok(())
 }
 
-/// What decides how the CPU rounds, unless the model is on another device.
+/// The properties of the CPU that affect rounding. `None` if the model is on another device.
 fn kind_of_cpu(model: &impl Module) -> Option<String> {
     let is_on_cpu = model.devices().into_iter().all(|it| it.without_autodiff() == Device::flex());
     let threads = std::thread::available_parallelism().map_or(1, usize::from);

@@ -8,19 +8,21 @@ use super::graph;
 use super::parameters::Parameter;
 use crate::signature::digest;
 
-/// How many nodes of the graph a model is taken to have, at most, for each of its parameters.
-/// With too few, buckets set out late; each one costs the backward pass some 30 ns.
+/// An assumed upper bound on a model's autodiff nodes per parameter. If it is too low, buckets are
+/// sent late. Each node costs the backward pass some 30 ns.
 const DEPTH_PER_PARAMETER: usize = 24;
 
 pub struct Buckets {
     pub parameters: Vec<Parameter>,
-    /// The positions in each bucket. The last layers come first, as they do in the backward pass.
+    /// The positions of the parameters in each bucket. The last layers come first, as they do in
+    /// the backward pass.
     pub contents: Vec<Vec<usize>>,
     /// The bucket of each position. Frozen parameters have none, nor have repeats of a tied one.
     pub bucket_of: Vec<Option<usize>>,
-    /// Whether several positions have this one's id. Burn alone knows how their gradients combine.
+    /// For each position, whether another has the same id. Only Burn knows how their gradients
+    /// combine.
     pub is_tied: Vec<bool>,
-    /// Equal on ranks whose buckets are.
+    /// Equal on ranks that have the same buckets.
     pub digest: u64,
 }
 
@@ -64,8 +66,9 @@ impl Buckets {
         }
     }
 
-    /// For each bucket, a node so deep in the graph that a hook on it runs as soon as its layers
-    /// have. They carry no gradient, so one set serves every step.
+    /// For each bucket, an autodiff node at such a depth that a hook attached to it runs right
+    /// after the backward pass of the bucket's layers. Anchors carry no gradient, so one set serves
+    /// every step.
     ///
     /// Only speed depends on how Burn orders its nodes.
     pub fn anchors(&self, like: &burn::tensor::Device) -> Option<Vec<Tensor<1>>> {

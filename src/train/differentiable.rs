@@ -1,4 +1,4 @@
-//! Collectives that autodiff can see through.
+//! Collectives that autodiff can differentiate.
 
 use burn::tensor::Tensor;
 
@@ -96,7 +96,8 @@ impl Differentiable<'_> {
         if !input.is_tracked() {
             return Ok(output);
         }
-        // Two calls of one shape must not be taken for each other where ranks' graphs differ.
+        // The call's number is in the signature, so that two calls of one shape are not confused
+        // where the ranks' graphs differ.
         let (comm, signature) = (
             self.0.clone(),
             Signature::new(Purpose::Backward).with_parts([self.0.endpoint.calls() as usize]),

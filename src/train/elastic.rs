@@ -1,4 +1,4 @@
-//! Training that outlives its ranks.
+//! Training that survives the failure of ranks.
 
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
@@ -13,10 +13,10 @@ use crate::error::Result;
 /// Data-parallel training that goes on when ranks fail, and takes in those that
 /// [`join`](Communicator::join).
 ///
-/// Each step's batch is divided among whichever ranks there are, so the result does not depend on
-/// the failures, but for rounding. After any change, all ranks take the weights, the optimizer's
-/// state and the step count of the one that is furthest. So a step that one survivor has completed
-/// counts for all, and any other is taken again.
+/// Each step's batch is divided among the current ranks, so failures change the result only by
+/// rounding. After any change of the group, all ranks take the weights, the optimizer's state and
+/// the step count of the rank that is furthest ahead. So a step that one survivor has completed
+/// counts for all, and any other is repeated.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, optim::AdamConfig, tensor::Tensor};
@@ -72,9 +72,10 @@ impl<M: Module> Elastic<M> {
     /// Takes a step on `batch`, which all ranks pass whole. `loss` gets this rank's part of it, and
     /// returns its mean loss.
     ///
-    /// If the group changes, this returns without the step, and [`steps`](Self::steps) says where
-    /// the job stands. An error means that this rank cannot go on. It is one if the ranks pass
-    /// different rates, as they do once a rank with a scheduler of its own has been restarted.
+    /// If the group changes, this returns without taking the step, and [`steps`](Self::steps) says
+    /// where the job stands. An error means that this rank cannot go on. Passing different rates on
+    /// different ranks is an error, which happens once a rank with a scheduler of its own has been
+    /// restarted.
     pub fn step<S>(
         &mut self,
         rate: impl Into<ModuleLearningRate>,
@@ -122,7 +123,7 @@ impl<M: Module> Elastic<M> {
         outcome
     }
 
-    /// Gives every rank the state of the one that is furthest, or changes nothing.
+    /// Gives every rank the state of the one that is furthest ahead. On failure it changes nothing.
     fn align(&mut self) -> Result<()> {
         let comm = self.parallel.comm.clone();
         let all = comm.all_gather_value(&self.steps)?;

@@ -10,7 +10,7 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{Autodiff, Backend, BackendTensor, DispatchTensor, DispatchTensorKind as Kind};
 use burn::tensor::Tensor;
 
-/// Turns a node's gradient into its input's, or keeps it.
+/// Turns a node's gradient into its input's, or consumes it and returns `None`.
 type BackwardFn = Box<dyn FnOnce(DispatchTensor) -> Option<DispatchTensor> + Send>;
 
 /// The number of a tensor's node, if it is in the graph of a backend that this build knows.

@@ -14,11 +14,12 @@ use parking_lot::RwLock;
 
 pub type Loader<O> = Arc<dyn DataLoader<O>>;
 
-/// How the unit of a part's progress starts. That is how a part is known behind `dyn DataLoader`.
+/// The prefix of the unit in a [`RankLoader`]'s progress, which identifies one behind
+/// `dyn DataLoader`.
 const UNIT: &str = "items of this rank in pass";
 
 thread_local! {
-    /// How many passes over cut loaders this thread has under way.
+    /// How many passes this thread has under way over loaders that are one range of the data.
     static CUT_PASSES: Cell<usize> = const { Cell::new(0) };
 }
 

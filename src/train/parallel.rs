@@ -20,8 +20,8 @@ use super::{loader, random, weighting};
 use crate::communicator::Communicator;
 use crate::error::Result;
 
-/// Short enough that little is left to send when the backward pass ends, and long enough that a
-/// call's latency is lost in it, on networks from 1 to 100 Gbit/s.
+/// Small enough that little is left to send when the backward pass ends, and large enough that a
+/// call's latency is negligible, on networks from 1 to 100 Gbit/s.
 const BUCKET_BYTES: usize = 2 << 20;
 
 /// Trains one model on several ranks, each on its own part of the data, as one rank would on all
@@ -60,7 +60,7 @@ pub struct DataParallel {
     has_stopped: bool,
     /// The learning rate, if the caller knows it and the ranks are to compare it.
     pub(super) rate: f64,
-    /// The same on all ranks of this group, and on no others.
+    /// A random id that all ranks of this data-parallel group share.
     group: u64,
     checks: CheckSchedule,
     setup: Option<Arc<StepSetup>>,
@@ -70,8 +70,9 @@ impl DataParallel {
     /// Returns `model` with rank 0's weights and parameter ids. If the ranks' models differ, the
     /// error names the first parameter in which they do.
     ///
-    /// An optimizer's state goes by those ids, so to resume it is enough that rank 0 loads the
-    /// weights, and all ranks the optimizer. Make groups by id from the model that this returns.
+    /// An optimizer's state is keyed by those ids, so to resume it is enough that rank 0 loads the
+    /// weights, and all ranks the optimizer. Take the ids for parameter groups from the model that
+    /// this returns.
     pub fn new<M: Module>(comm: &Communicator, model: M) -> Result<(Self, M)> {
         let mut parallel = Self::unaligned(comm.clone());
         let model = parallel.synchronize(model)?;
@@ -85,7 +86,7 @@ impl DataParallel {
         self.align(model, 0, Ids::OfSource)
     }
 
-    /// It must [align](Self::align) a model before the first step.
+    /// The caller must [align](Self::align) a model before the first step.
     pub(super) fn unaligned(comm: Communicator) -> Self {
         Self {
             comm,
@@ -157,7 +158,8 @@ impl DataParallel {
         while let Some(batch) = batches.next() {
             step.run(model, batches.peek().is_none(), |model| loss(model, batch));
         }
-        // Whatever backward passes the user has run beside these, they are not in the gradients.
+        // Other backward passes that the user has run are not in these gradients, so clear their
+        // flag.
         weighting::take_unweighted();
         self.close(model, step)
     }
@@ -244,7 +246,7 @@ impl DataParallel {
         model: &impl Module,
         step: OpenStep,
     ) -> Result<Option<GradientsParams>> {
-        // `Elastic` takes a failed step again.
+        // `Elastic` repeats a failed step, so the running statistics must be restored.
         let restore = |_: &_| step.setup.statistics.write(model, step.before.clone());
         self.exchange(model, &step).inspect_err(restore)
     }
@@ -294,7 +296,7 @@ impl DataParallel {
     /// Fails on all ranks unless their weights are equal.
     pub(super) fn check(&mut self, model: &impl Module) -> Result<()> {
         let setup = self.setup(model);
-        // Every step averages the statistics.
+        // The running statistics need no check, since every step averages them.
         agreement::check(&self.comm, model, |at| !setup.statistics.contains(at))?;
         self.checks.note_check();
         Ok(())

@@ -7,7 +7,7 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 use super::graph;
 use crate::tensor::track;
 
-/// One place in a module. Tied parameters are several places with one id.
+/// The parameter at one position in a module. Tied parameters are several positions with one id.
 #[derive(Clone, PartialEq)]
 pub struct Parameter {
     pub id: ParamId,
@@ -44,7 +44,8 @@ pub fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     tensor.without_autodiff().reshape(Shape::from([length]))
 }
 
-/// In the order of [`Module::visit`], which is the same in every process where ids are not.
+/// The float parameters in the order of [`Module::visit`]. Unlike their ids, that is the same in
+/// every process.
 pub fn list(model: &impl Module) -> Vec<Parameter> {
     struct List(Vec<Parameter>);
 
@@ -59,7 +60,7 @@ pub fn list(model: &impl Module) -> Vec<Parameter> {
     list.0
 }
 
-/// The node of each position in the autodiff graph. A parameter keeps it for as long as its values.
+/// The autodiff node of each position. A parameter keeps its node until its values change.
 pub fn nodes(model: &impl Module) -> Vec<Option<u64>> {
     struct Nodes(Vec<Option<u64>>);
 

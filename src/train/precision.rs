@@ -14,7 +14,7 @@ pub fn widen<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     }
 }
 
-/// The product is [wide](widen), unless the factor is 1 and nothing is done.
+/// The product is [widened](widen), unless the factor is 1 and nothing is done.
 pub fn scale<const D: usize>(tensor: Tensor<D>, factor: f64) -> Tensor<D> {
     if factor == 1.0 { tensor } else { widen(tensor) * factor }
 }

@@ -6,17 +6,18 @@ use crate::communicator::Communicator;
 use crate::rank::Rank;
 use crate::signature::digest;
 
-/// Seeds the device anew, from its own next numbers and this rank's. So a seeded run repeats, and
-/// any other does not.
+/// Reseeds the device from its own next random numbers and the rank. So a seeded run is
+/// reproducible, and an unseeded one stays random.
 ///
-/// Burn has one generator in a process, so one rank acts for each. That of rank 0 is left alone.
+/// Burn has one generator in a process, so only the first rank of each process reseeds it. That of
+/// rank 0's process is left alone.
 pub fn diverge(comm: &Communicator, device: &Device) {
     let process = |rank| comm.endpoint.topology().location(Rank::new(rank)).process;
     if comm.rank() == 0 || (0..comm.rank()).any(|rank| process(rank) == process(comm.rank())) {
         return;
     }
     let draws = Tensor::<1>::random([4], Distribution::Default, (device, DType::F32));
-    // A device that has failed says so again in the step's collectives.
+    // A device that has failed reports that again in the step's collectives.
     if let Ok(draws) = draws.try_into_data() {
         let bits = draws.iter::<f32>().map(|draw| draw.to_bits().into());
         device.seed(digest(bits.chain([comm.rank() as u64])));

@@ -48,14 +48,14 @@ pub fn to_file(
     Ok(writer.with_metadata(STEPS, &steps.to_string()).into_bytes()?)
 }
 
-/// A file that does not say has state, so it counts as one step.
+/// A file without a step count still has state, so it counts as one step.
 pub fn steps_of_file(bytes: Bytes) -> Result<u64, RecordError> {
     let reader = Reader::from_bytes(bytes)?;
     Ok(reader.metadata().get(STEPS).and_then(|steps| steps.parse().ok()).unwrap_or(1))
 }
 
-/// If the model has been loaded with its ids, the state goes by those, so that a layer that has
-/// been added or replaced since gets none. Otherwise it goes by position.
+/// If the model has been loaded with its ids, the state is matched by id, so that a layer that has
+/// been added or replaced since gets none. Otherwise it is matched by position.
 pub fn from_file(bytes: Bytes, all: &[Parameter]) -> Result<OptimizerRecord, RecordError> {
     let (reader, current) = (Reader::from_bytes(bytes)?, ids(all));
     let saved = reader.metadata().get(IDS).into_iter().flat_map(|ids| ids.split(' '));

@@ -13,7 +13,7 @@ use crate::element::ReduceOperation::{Max, Mean};
 use crate::error::Result;
 use crate::signature::digest;
 
-/// How a rank's weighted gradients are joined, before the mean over the ranks is taken.
+/// How a rank's weighted gradients are combined, before the mean over the ranks is taken.
 #[derive(Clone, Copy)]
 pub enum Accumulation {
     /// They are divided by the ranks' mean weight, which gives the mean over all samples.
@@ -44,7 +44,7 @@ pub struct GradientReducer {
     /// How many final gradients each bucket lacks.
     missing: Vec<usize>,
     sent: Vec<Sent>,
-    /// What the user's loss has done that overlap cannot follow.
+    /// Set if the user's loss function has done something that overlap does not support.
     misuse: Option<&'static str>,
     tally: Arc<OnceLock<Result<Tally>>>,
 }
@@ -73,7 +73,7 @@ impl GradientReducer {
         }
     }
 
-    /// Counts a batch in. Until it [ends](Self::end_batch), gradients get this weight.
+    /// Starts a batch. Until it [ends](Self::end_batch), gradients get this weight.
     pub fn begin_batch(&mut self, weight: f64) {
         if self.report.weight == 0.0 {
             self.unit = weight;
@@ -146,7 +146,7 @@ impl GradientReducer {
         }
     }
 
-    /// Whichever thread runs it first makes the call.
+    /// Returns a job that makes the roll call. Only the first such job to run communicates.
     fn roll_call(&self) -> impl FnOnce(&Communicator) -> Result<Tally> + use<> {
         let (tally, own) = (self.tally.clone(), self.report);
         move |comm| tally.get_or_init(|| roll_call(comm, own)).clone()
@@ -154,7 +154,8 @@ impl GradientReducer {
 
     /// Returns the mean gradient at each position that any rank has used.
     pub fn finish(&mut self) -> Result<(Tally, Vec<Option<Tensor<1>>>)> {
-        // The roll call may be under way in the background, behind which a call here would wait.
+        // Wait for the background buckets first: they may be making the roll call, and a call here
+        // would queue behind them.
         if let Some(Sent::InFlight(_)) = self.sent.first() {
             self.sent = self.sent.drain(..).map(|sent| Sent::Done(sent.wait())).collect();
         }
@@ -179,10 +180,11 @@ impl GradientReducer {
     }
 }
 
-/// The type in which gradients of `dtype` travel, where each rank's term may be its own mean.
+/// The type in which gradients of `dtype` travel. `is_own_mean` says that each rank sends the plain
+/// mean over its own samples.
 fn on_wire(dtype: DType, narrower: Option<DType>, is_own_mean: bool) -> DType {
     match dtype {
-        // Any other term can be more than f16 holds, though the result is not.
+        // Any other term may overflow `f16`, even where the result does not.
         DType::F16 if !is_own_mean => DType::F32,
         _ => narrower.filter(|narrower| narrower.size() < dtype.size()).unwrap_or(dtype),
     }

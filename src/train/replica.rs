@@ -91,8 +91,8 @@ pub fn unshare<M: Module>(model: &M) -> M {
     }
 }
 
-/// The paths in `model` that are trained or frozen where those of `original` are not, with what
-/// they should be. Burn forgets what a user's mapper has frozen when it copies or loads.
+/// The paths that are trainable in only one of `model` and `original`, each with its setting in
+/// `original`. Burn forgets what a user's mapper has frozen when it copies or loads.
 pub fn changes_in_training(model: &impl Module, original: &impl Module) -> HashMap<String, bool> {
     let pairs = parameters::list(model).into_iter().zip(parameters::list(original));
     let changes: Vec<_> = pairs
@@ -124,7 +124,7 @@ pub fn set_trainable<M: Module>(model: M, flags: &HashMap<String, bool>) -> M {
     model.map(&mut Set(paths.iter().map(|path| flags.get(path).copied())))
 }
 
-/// Whose parameter ids a copy has. An optimizer's state and its groups go by them.
+/// Whose parameter ids a copy has. An optimizer's state and its groups are keyed by them.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ids {
     /// For an optimizer that is yet to be made or loaded.
@@ -147,7 +147,7 @@ pub fn copy<M: Module>(comm: &Communicator, model: M, source: usize, ids: Ids) -
 }
 
 /// A float parameter's id, and the first position that has the same leaf of the graph. Equal ids do
-/// not mean one leaf: Burn parts tied parameters when it loads or updates them.
+/// not mean one leaf: Burn separates tied parameters when it loads or updates them.
 type Identity = (u64, usize);
 
 fn identities(model: &impl Module) -> Vec<Identity> {

@@ -33,7 +33,7 @@ pub enum Verdict {
     ModelsDiffer,
 }
 
-/// What the reports come to, the same on every rank.
+/// The summary of all reports, the same on every rank.
 #[derive(Clone, Copy)]
 pub struct Tally {
     pub verdict: Verdict,
@@ -45,7 +45,8 @@ pub struct Tally {
 }
 
 pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
-    // An all-gather would connect every pair of ranks.
+    // An all-reduce over zeros does the gathering, since an all-gather would connect every pair of
+    // ranks.
     let mut all = vec![Report::zeroed(); comm.size()];
     all[comm.rank()] = own;
     let words = bytemuck::cast_slice_mut::<_, u64>(&mut all);

@@ -38,7 +38,8 @@ pub struct Sharding {
 }
 
 impl Sharding {
-    /// For a data set of `samples`, which is an error unless all ranks agree. Rank 0's seed counts.
+    /// For a data set of `samples` items. It is an error if the ranks pass different numbers. Rank
+    /// 0's seed is used.
     pub fn new(comm: &Communicator, samples: usize, seed: u64) -> Result<Self> {
         let signature = Signature::new(Purpose::Sharding).on(DataType::U8, &[samples]);
         control::barrier(&comm.endpoint, signature)?;

@@ -9,19 +9,19 @@ use crate::communicator::Communicator;
 use crate::element::ReduceOperation::Mean;
 use crate::error::Result;
 
-/// Where they are among a model's parameters.
+/// Which of a model's parameters are running statistics.
 #[derive(Clone)]
 pub struct Statistics {
     shapes: Vec<Option<Shape>>,
 }
 
-/// Their values, in order.
+/// The values of the running statistics, in order.
 #[derive(Clone)]
 pub struct Snapshot(Vec<Tensor<1>>);
 
 impl Statistics {
-    /// A visitor sees them as frozen parameters. But they alone are shared between clones, so
-    /// replacing one in a clone shows in the original.
+    /// To a visitor, running statistics look like frozen parameters. But only they are shared
+    /// between clones, so replacing one in a clone shows in the original.
     pub fn find(model: &impl Module, all: &[Parameter]) -> Self {
         let is_candidate = |at: usize| !all[at].is_trainable && all[at].dtype.is_float();
         if !(0..all.len()).any(is_candidate) {
@@ -49,7 +49,8 @@ impl Statistics {
         matches!(self.shapes.get(position), Some(Some(_)))
     }
 
-    /// Burn holds each update back until the next use. These are the values without it.
+    /// Burn defers each update until the next use. This returns the values without the pending
+    /// update.
     pub fn peek(&self, model: &impl Module) -> Snapshot {
         if self.is_empty() {
             return Snapshot(Vec::new());
@@ -89,7 +90,7 @@ impl Snapshot {
         }
         let dtypes: Vec<_> = self.0.iter().map(Tensor::dtype).collect();
         let terms = self.0.into_iter().map(widen).map(|values| match weight {
-            // They may be NaN, which no factor would undo.
+            // The values may be NaN, which multiplying by zero would not remove.
             0.0 => values.zeros_like(),
             1.0 => values,
             _ => values * weight,
@@ -100,7 +101,7 @@ impl Snapshot {
 
     /// Waits for the device.
     pub fn is_finite(&self) -> bool {
-        // Only a finite number less itself is zero.
+        // `x - x` is zero only for a finite `x`.
         !self.differs_from(self)
     }
 

@@ -12,7 +12,7 @@ use super::reducer::GradientReducer;
 use super::statistics::{Snapshot, Statistics};
 use super::{graph, parameters, weighting};
 
-/// What stays the same from step to step, until parameters are added, frozen or thawed.
+/// What stays the same from step to step, until parameters are added, frozen or unfrozen.
 pub struct StepSetup {
     pub buckets: Arc<Buckets>,
     pub statistics: Statistics,
@@ -25,7 +25,7 @@ pub struct OpenStep {
     pub reducer: Arc<Mutex<GradientReducer>>,
     /// The running statistics before the step.
     pub before: Snapshot,
-    /// The same after the last batch that had samples.
+    /// The running statistics after the last batch that had samples.
     pub after: Snapshot,
 }
 
@@ -35,7 +35,8 @@ impl OpenStep {
         Self { setup, reducer: Arc::new(Mutex::new(reducer)), after: before.clone(), before }
     }
 
-    /// Runs both passes of a batch. Buckets may leave during those of the step's last one.
+    /// Runs the forward and backward pass of a batch. In the step's last batch, buckets may be sent
+    /// during the backward pass.
     pub fn run<M: Module>(
         &mut self,
         model: &M,
@@ -58,8 +59,8 @@ impl OpenStep {
         });
     }
 
-    /// Adds a batch whose forward pass has run. One of no weight leaves no trace: its mean is NaN,
-    /// and so is what it has made of the running statistics.
+    /// Adds a batch whose forward pass has run. A batch of zero weight is undone instead: its mean
+    /// is NaN, and so is its update of the running statistics.
     pub fn add(
         &mut self,
         model: &impl Module,
@@ -78,7 +79,7 @@ impl OpenStep {
     }
 }
 
-/// Puts a node after each parameter, which hands its gradient to the round.
+/// Puts an autodiff node after each parameter, which hands its gradient to the reducer.
 struct Hooks<'a> {
     at: usize,
     buckets: &'a Buckets,

@@ -1,8 +1,9 @@
-//! Gives each rank's loss its weight where backward passes meet in a differentiable collective.
+//! Weights each rank's loss correctly when gradients cross ranks in a differentiable collective.
 //!
 //! A rank runs the backward pass of its batch's mean loss, and weights the gradients afterwards.
-//! What reaches it from other ranks' losses must have their weights, and not its own. The user's
-//! code lies between the step and the collective, so the weight travels by a thread-local.
+//! Gradients that reach it from other ranks' losses must have those ranks' weights, and not its
+//! own. The user's code lies between the step and the collective, so the weight is passed in a
+//! thread-local.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -48,7 +49,8 @@ pub fn change_weight(weight: f64) {
     WEIGHT.set(WEIGHT.get().map(|_| weight));
 }
 
-/// Whether backward passes of the group have met without their weights, since this was last asked.
+/// Whether gradients have crossed the group's ranks with unknown weights, since this was last
+/// called.
 pub fn take_unweighted() -> bool {
     IS_UNWEIGHTED.take()
 }

@@ -6,7 +6,8 @@ use cubecl::server::Handle;
 use super::{argument, grid};
 use crate::kernels::checksum::MULTIPLIERS;
 
-/// Enough units to read at a good part of a device's bandwidth, and few to add up on the host.
+/// Enough units (GPU threads) to use a good part of a device's bandwidth, and few enough that the
+/// host adds their sums quickly.
 const MOST_UNITS: usize = 16 << 10;
 
 /// Returns a buffer of `u32`s whose wrapping sum is the checksum of the first `words` of `buffer`.

@@ -67,7 +67,8 @@ fn argument(handle: &Handle, element: usize) -> BufferArg {
     unsafe { BufferArg::from_raw_parts(handle.clone(), handle.size_in_used() as usize / element) }
 }
 
-/// The grid for one unit a vector, and an index type that reaches all of `handles`.
+/// A launch grid with one unit (GPU thread) for each vector, and an index type wide enough for all
+/// of `handles`.
 fn grid<'a>(
     client: &Client,
     vectors: usize,

@@ -12,7 +12,7 @@ pub(crate) enum PackDirection {
     Unpack,
 }
 
-/// Each piece is a region, where it lies in the bucket, and its length.
+/// Each piece is a region, its offset in the bucket, and its length.
 pub(crate) fn pack(
     client: &Client,
     data_type: DataType,
@@ -56,13 +56,13 @@ pub(crate) fn pack(
 /// `marks`.
 ///
 /// CubeCL orders a launch after the allocation of its buffers, and not after later writes to them.
-/// So only a buffer that is new stands for everything before it.
+/// So only a newly allocated buffer can serve as a marker for all earlier work.
 pub(crate) fn follow<'a>(client: &Client, marks: impl Iterator<Item = &'a Handle>) {
     let nothing = Vec::from_iter(marks.map(|mark| (Region::of(mark), 0, 0)));
     pack(client, DataType::U32, &client.empty(4), &nothing, PackDirection::Pack);
 }
 
-/// `counts` has each piece's start, place and length.
+/// `counts` has three numbers for each piece: its start, its offset in the bucket and its length.
 #[cube(launch_unchecked, address_type = "dynamic")]
 fn pack_kernel<E: Numeric, N: Size>(
     bucket: &mut [Vector<E, N>],

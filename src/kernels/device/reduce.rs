@@ -22,7 +22,7 @@ pub(crate) enum Sources<'a> {
 pub(crate) struct ReduceKernel<'a> {
     pub client: &'a Client,
     pub data_type: DataType,
-    /// A single term is copied, whatever this is.
+    /// Ignored if there is only one source, which is copied.
     pub op: ReduceOperation,
 }
 
@@ -38,7 +38,7 @@ struct Specialization {
 }
 
 impl ReduceKernel<'_> {
-    /// The elements that keep every term of a stack aligned for any vector.
+    /// The stride, in elements, that keeps every term of a stack aligned for any vector width.
     pub fn stride(length: usize) -> usize {
         length.next_multiple_of(16)
     }
@@ -72,7 +72,7 @@ impl ReduceKernel<'_> {
         }
     }
 
-    /// Turns sums of `terms` floats into their means, where they lie.
+    /// Turns sums of `terms` floats into their means, in place.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn divide(self, sums: Region, length: usize, terms: usize) {
         let sums = [sums];
@@ -183,7 +183,7 @@ fn reduce_kernel<E: Numeric, W: Numeric, N: Size>(
     let count = Vector::<W, N>::cast_from(terms);
     let first = *starts.index(0usize) + ABSOLUTE_POS;
     let mut total = Vector::<W, N>::cast_from(buffers.index(0usize)[first]);
-    // The sum of integers may not fit, so their mean adds quotients and remainders apart.
+    // The sum of integers may overflow, so their mean adds quotients and remainders separately.
     let mut rest = Vector::<W, N>::from_int(0);
     if comptime![spec.is_integer_mean] {
         rest = total - total / count * count;
@@ -231,7 +231,7 @@ fn combine<W: Numeric, N: Size>(
     } else if comptime![spec.op == ReduceOperation::Prod] {
         *total = old * term;
     } else if comptime![spec.op == ReduceOperation::Min] {
-        // Neither comparison holds with a NaN, and then the sum is one.
+        // With a NaN both comparisons fail, and the sum propagates the NaN.
         let other = select_many(term.less_than(&old), term, old + term);
         *total = select_many(old.less_equal(&term), old, other);
     } else if comptime![spec.op == ReduceOperation::Max] {

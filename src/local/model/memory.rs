@@ -49,7 +49,7 @@ struct CallerBuffer {
     private: Tracked<u32>,
     /// What other processes reach. They may race with the owner, so this is an atomic.
     in_file: AtomicU32,
-    /// Whether the owner's address leads to the file.
+    /// Whether the owner's address still maps the file.
     is_shared: AtomicBool,
 }
 

@@ -24,14 +24,14 @@ const LAP: u32 = DEPTH as u32 + 1;
 /// What an owner puts into a buffer that it has taken back.
 const REUSED: u32 = 999;
 
-/// Runs `test` with up to so many forced switches between its threads.
+/// Runs `test` with at most `preemptions` forced switches between its threads.
 fn explore(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(test);
 }
 
-/// The same between threads, and between processes.
+/// As [`explore`], once between threads and once between processes.
 fn explore_both(preemptions: usize, test: fn(End, End)) {
     for is_between_processes in [false, true] {
         explore(preemptions, move || {
@@ -96,7 +96,7 @@ fn a_lent_tile_keeps_its_reply_until_that_is_taken() {
         let [mut lender, mut borrower] = End::group(false);
         let lender = thread::spawn(move || {
             lender.send(&[SECOND], Loan, SMALL, 1).unwrap();
-            // This tells of the loan's release.
+            // This message also says that the loan has been released.
             lender.receive(SECOND, TINY).unwrap();
             lender.send(&[SECOND], Loan, SMALL, 2).unwrap();
             assert_eq!(lender.reply(SECOND, SMALL).unwrap(), 10);

@@ -15,7 +15,7 @@ use rustix::thread::futex;
 
 use super::FileHandle;
 
-/// Names the machine, and the part of it within which processes can share memory.
+/// Identifies the machine, and the namespaces and user within which processes can share memory.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Neighbourhood {
     pub machine: String,
@@ -33,8 +33,8 @@ impl Neighbourhood {
     }
 }
 
-/// A sparse file in memory. It has no name, so it goes with its last user, other users cannot open
-/// it, and the size of `/dev/shm` does not limit it.
+/// A sparse file in memory (a memfd). It has no name, so it is freed once nobody has it open or
+/// mapped, other users cannot open it, and the size of `/dev/shm` does not limit it.
 pub(crate) struct MemoryFile(File);
 
 impl MemoryFile {
@@ -76,8 +76,8 @@ impl MemoryFile {
     ///
     /// # Safety
     ///
-    /// `start` is on a page's edge, and `bytes` from there map this file at `offset`. After an
-    /// error they may be unmapped.
+    /// `start` is page-aligned, and `bytes` from there map this file at `offset`. After an error
+    /// they may be unmapped.
     pub unsafe fn map_privately(
         &self,
         start: *mut u8,
@@ -107,7 +107,7 @@ impl MemoryFile {
     }
 }
 
-/// True for a zombie too, and whatever children the process has left behind.
+/// True for a zombie too, and even if children of the process are still running.
 pub(super) fn has_exited(pid: u32) -> bool {
     let Some(pid) = Pid::from_raw(pid as i32) else { return false };
     match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {

@@ -41,7 +41,7 @@ pub enum Place {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Protocol {
-    /// In tiles as large as a cache likes.
+    /// In tiles sized to fit a cache.
     #[default]
     Bulk,
     /// In short messages, which a receiver can pass on sooner. In shared memory each lies beside the
@@ -90,7 +90,7 @@ pub struct PlanBuilder {
     pub(super) in_place: bool,
     #[serde(default)]
     pub(super) protocol: Protocol,
-    /// Of each rank.
+    /// Each rank's steps.
     steps: Vec<Vec<Line>>,
 }
 
@@ -132,7 +132,7 @@ impl PlanBuilder {
         from: impl IntoIterator<Item = Place>,
         to: impl IntoIterator<Item = Place>,
     ) -> &mut Self {
-        // A rank too many is found when the plan is built.
+        // A rank that is out of range is reported when the plan is built.
         let rank = rank.min(MOST_RANKS);
         self.steps.resize(self.steps.len().max(rank + 1), Vec::new());
         self.steps[rank].push(Line {
@@ -143,7 +143,7 @@ impl PlanBuilder {
         self
     }
 
-    /// Limits the plan to calls of so many bytes, with all blocks together.
+    /// Limits the plan to calls whose size in bytes, with all blocks together, is in this range.
     pub fn sizes(&mut self, bytes: RangeInclusive<u64>) -> &mut Self {
         (self.min_bytes, self.max_bytes) = bytes.into_inner();
         self
@@ -269,7 +269,7 @@ impl PlanBuilder {
         };
         let mut plans =
             self.steps.iter().enumerate().map(plan).collect::<Result<Vec<_>, String>>()?;
-        // Every rank must cut the data alike, and the scratch space has a say in that.
+        // Every rank must cut the data alike, and the cut depends on the amount of scratch space.
         let scratch = plans.iter().map(|plan| plan.scratch).max().unwrap_or(0);
         plans.iter_mut().for_each(|plan| plan.scratch = scratch);
         Ok(plans)

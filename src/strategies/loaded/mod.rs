@@ -46,8 +46,8 @@ impl ExecutionPlan {
         }
     }
 
-    /// One of our own strategies, by the name that `burn-ccl perf` takes, for `ranks` in equal
-    /// numbers on `hosts`.
+    /// A built-in strategy, by the name that `burn-ccl perf` takes, for `ranks` spread evenly over
+    /// `hosts`.
     pub fn built_in(
         collective: Collective,
         strategy: &str,

@@ -7,7 +7,7 @@ use crate::strategies::{Plan, Span};
 #[derive(Clone, Copy)]
 pub struct Claim<'a> {
     pub collective: Collective,
-    /// Of the ranks, then of any aggregation servers.
+    /// The plans of the ranks, then those of any aggregation servers.
     pub plans: &'a [Plan],
     pub size: usize,
     pub in_place: bool,
@@ -21,7 +21,8 @@ impl Claim<'_> {
         (self.plans[0].chunks / self.size).max(1)
     }
 
-    /// Whether two spans are as long at every size, as what is written and read back must be.
+    /// Whether two spans have the same length in bytes at every size of call. Data must be read
+    /// with the length that it was written with.
     pub(super) fn is_as_long(&self, a: Span, b: Span) -> bool {
         let is_loose = self.is_loaded && self.collective.has_blocks();
         a == b

@@ -27,7 +27,7 @@ pub struct Proof {
     pub completions: Vec<(Rank, usize)>,
     /// The longest chain of messages.
     pub hops: usize,
-    /// Only of a loaded plan.
+    /// Recorded only for a loaded plan.
     pub transfers: Vec<Transfer>,
 }
 
@@ -122,7 +122,7 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    /// What can be seen of a step without running it.
+    /// The checks that need no simulation.
     fn check_form(&self, rank: Rank, plan: &Plan, step: &Step) -> Result<(), String> {
         let span = step.span;
         if span.start.saturating_add(span.count) > plan.chunks || span.count > plan.widest {
@@ -156,7 +156,8 @@ impl<'a> Simulation<'a> {
     /// A peer that the step must wait for.
     fn awaited(&self, rank: Rank, step: &Step) -> Option<Rank> {
         let queue = |from, to| self.queues.get(&(from, to)).into_iter().flatten();
-        // A loan takes up room until it is back, and so does all that is sent after it.
+        // A loan occupies the window until its reply is back, and so does every message sent after
+        // it.
         let is_full = |&(peer, operand): &(Rank, Operand)| {
             let loans = || self.states[rank.index()].loans.iter().filter(|loan| loan.peer == peer);
             let queued = loans().count()
@@ -239,8 +240,8 @@ impl<'a> Simulation<'a> {
             }
             _ => false,
         };
-        // Chunks differ in length, so both ends must name the same ones. Our own all-to-all names a
-        // block after the other rank.
+        // Chunks differ in length, so both ends must name the same ones. In the built-in
+        // all-to-all, each end indexes a block by the other end's rank.
         let is_as_long = match self.claim.collective {
             Collective::AllToAll if !self.claim.is_loaded && step.span != Span::SIGNAL => {
                 (message.span.start, step.span.start) == (rank.index(), peer.index())

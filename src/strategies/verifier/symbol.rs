@@ -76,7 +76,7 @@ impl Symbol {
         }
     }
 
-    /// A mean divides here.
+    /// Marks the sum as complete, which is where a mean divides.
     pub fn complete(&mut self, size: usize) -> Result<(), String> {
         match (self.missing(size), std::mem::replace(&mut self.complete, true)) {
             (Some(rank), _) => Err(format!("is completed without the term of {rank}")),
@@ -97,7 +97,8 @@ impl Symbol {
                 return Err(format!("counts the term of {rank} twice"));
             }
             Rc::make_mut(&mut result.terms).absorb(&source.terms);
-            // Even a pair's order counts: it decides between two NaNs, and between the two zeros.
+            // Even the order of two terms matters: it decides between two NaNs, and between +0 and
+            // -0.
             let pair = (result.order, source.order);
             result.order = BuildHasherDefault::<DefaultHasher>::default().hash_one(pair);
         }

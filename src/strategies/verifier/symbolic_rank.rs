@@ -8,7 +8,7 @@ use crate::collective::Collective;
 use crate::rank::Rank;
 use crate::strategies::{Operand, Span};
 
-/// One that has not come back.
+/// A loan whose reply has not been received.
 pub struct Loan {
     pub peer: Rank,
     pub span: Span,
@@ -21,7 +21,7 @@ pub struct SymbolicRank {
     pub time: usize,
     pub hops: usize,
     pub input: Vec<Option<Symbol>>,
-    /// Each with the step that wrote it, if one did.
+    /// Each chunk, with the step that wrote it, if one did.
     pub output: Vec<Option<(Symbol, Option<usize>)>>,
     scratch: HashMap<u32, (Span, Vec<Symbol>)>,
     /// The ranks whose signatures this one has seen, directly or through others.

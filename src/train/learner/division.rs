@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Is this rank's part already | Runs it |
 //! | Has the same batches in the same order on every rank | Runs it all, and keeps every n-th |
-//! | Is any other over the whole set | Runs one range of it, which running statistics refuse |
+//! | Is any other over the whole set | Runs one range of it, an error with running statistics |
 
 use std::collections::HashSet;
 
@@ -20,10 +20,10 @@ use crate::train::{Sharding, loader, parameters, replica};
 
 pub struct Division<B> {
     pub loader: loader::Loader<B>,
-    /// Whether the ranks take turns at its batches.
+    /// Whether every rank reads all batches and keeps every n-th.
     pub is_round_robin: bool,
-    /// This rank's range, if the last turn leaves some rank without a batch. A training step that
-    /// calls collectives needs it.
+    /// This rank's range of the data, if the batches do not divide evenly among the ranks. It is
+    /// used instead if the training step calls collectives, since every rank then needs a batch.
     pub fallback: Option<loader::Loader<B>>,
 }
 
@@ -39,7 +39,7 @@ pub fn divide<M: LearnerModel>(
     given: TrainLoader<M>,
     device: &Device,
 ) -> Result<Division<<M as TrainStep>::Input>> {
-    // Each copy of a loader has another shuffle, and Burn's own loop takes the first.
+    // Each copy of a loader has a different shuffle, and Burn's own loop uses the first copy.
     let own = given.to_device(device);
     let passes = comm.all_gather_value(&loader::next_pass_of_part(&*given))?;
     if passes[comm.rank()] != passes[0] {
@@ -63,7 +63,7 @@ pub fn divide<M: LearnerModel>(
     }
     let range = || sharding.loader(&*given.to_device(device));
     let batches = given.num_items().div_ceil(all[0].batch_size);
-    // With a batch or less for each rank, ranges make the same step and leave no rank idle.
+    // With at most one batch for each rank, ranges give the same step and leave no rank idle.
     let prefers_ranges =
         batches < comm.size() && Statistics::find(&model, &parameters::list(&model)).is_empty();
     if prefers_ranges || !are_in_step(comm, &all) {

@@ -20,8 +20,8 @@ use crate::train::reducer::Accumulation;
 use crate::train::step::OpenStep;
 use crate::train::weighting;
 
-/// The most predictions of all ranks together that are shared in each step. A language model's
-/// would take longer than its gradients.
+/// The most elements of predictions, over all ranks, that are all-gathered in each step. Those of a
+/// language model would take longer to send than its gradients.
 const MOST_SHARED_ELEMENTS: usize = 1 << 20;
 
 pub struct Epochs<'a, M: LearnerModel> {
@@ -37,7 +37,7 @@ pub struct Epochs<'a, M: LearnerModel> {
     pub shares_outputs: Option<bool>,
 }
 
-/// What a rank has of one batch of the group.
+/// One rank's share of a global batch.
 #[derive(Serialize, Deserialize)]
 struct Share {
     samples: usize,
@@ -57,14 +57,14 @@ fn batches<B>(
         let (batch, progress) =
             (batch.map_err(|error| interrupter.fail(error)).ok()?, batches.progress());
         let before = std::mem::replace(&mut seen, progress.items_processed);
-        // A loader that reports no progress has batches that count alike.
+        // If a loader reports no progress, all its batches get the same weight.
         Some((batch, seen.saturating_sub(before).max(1), progress))
     })
     .fuse()
 }
 
 impl<M: LearnerModel> Epochs<'_, M> {
-    /// Goes as Burn's own loop does, with one batch of each rank as one batch of the group.
+    /// Mirrors Burn's own loop. One batch from each rank makes up one global batch.
     pub fn train(
         &mut self,
         data: &mut Division<<M as TrainStep>::Input>,
@@ -81,7 +81,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         self.report(LearnerEvent::StartSplit { epoch_number: epoch, total_items });
 
         let mut progress = Progress::new(0, total_items, Some("items".into()));
-        // This rank's fraction of each batch of the group that its metrics have seen.
+        // This rank's fraction of each global batch that its metrics have seen.
         let mut fractions = Vec::new();
         let mut open = None;
         for iteration in 1.. {
@@ -95,7 +95,8 @@ impl<M: LearnerModel> Epochs<'_, M> {
                     weighting::with_weight(count as f64, || TrainStep::step(model, batch));
                 (own, samples) = (Some(output), count);
             }
-            // Only the first batch can be dropped, as nothing has been learnt or logged yet.
+            // The step has called collectives, so start again on ranges. That is possible only in
+            // the first batch, when nothing has been learnt or logged yet.
             if let Some(range) =
                 data.fallback.take().filter(|_| self.comm.endpoint.activity() != before)
             {
@@ -185,7 +186,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         Ok(all)
     }
 
-    /// What this rank's metrics see of a batch of the group.
+    /// What this rank's metrics see of a global batch.
     fn items(
         &self,
         all: Vec<Share>,
@@ -205,7 +206,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         Ok(())
     }
 
-    /// Every rank takes the whole set, so that every metric is that of one process.
+    /// Every rank validates on the whole set, so that every metric equals that of a single process.
     pub fn validate(&mut self, loader: &dyn DataLoader<<M as InferenceStep>::Input>, epoch: usize) {
         let TrainingComponents { interrupter, event_processor, .. } = &mut self.components;
         let mut report = |event| {

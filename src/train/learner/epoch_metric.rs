@@ -1,16 +1,16 @@
-//! An epoch's figure for the group, from each rank's own. That works if it is a mean over batches.
+//! Combines the ranks' values of a metric for one epoch. That works if it is a mean over batches.
 
 use burn::train::metric::NumericEntry;
 use serde::{Deserialize, Serialize};
 
-/// One rank's figure.
+/// One rank's value of a metric for one epoch.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct EpochMetric {
     value: f64,
-    /// Its batches, as they count for the group.
+    /// Sums over its batches, each weighted as it counts for the group.
     sums: Sums,
     is_arithmetic_mean: bool,
-    /// As perplexity is.
+    /// Perplexity is one.
     is_geometric_mean: bool,
 }
 
@@ -22,7 +22,7 @@ struct Sums {
 }
 
 impl EpochMetric {
-    /// From the lines of a metric's log, and this rank's fraction of each batch of the group.
+    /// From the entries in a metric's log, and this rank's fraction of each global batch.
     pub fn new(batches: &[NumericEntry], last: &NumericEntry, fractions: &[f64]) -> Self {
         let count = |batch: &NumericEntry| match batch {
             NumericEntry::Aggregated { count, .. } => *count,
@@ -37,8 +37,8 @@ impl EpochMetric {
             let is_lost = !mean.is_finite() && !value.is_finite();
             !batches.is_empty() && (is_lost || (mean - value).abs() <= 1e-6 * value.abs())
         };
-        // Without a final entry Burn takes the mean of the lines, which a running count or maximum
-        // makes useless here.
+        // Without a final entry Burn takes the mean of the logged entries, which is meaningless
+        // here for a running count or maximum.
         let values = || batches.iter().map(NumericEntry::current);
         let is_running = values().is_sorted() || values().rev().is_sorted();
         let is_mean_of_lines = !matches!(last, NumericEntry::Final(_)) && !is_running;
@@ -50,7 +50,7 @@ impl EpochMetric {
         }
     }
 
-    /// `None` if they are no means.
+    /// `None` if the metric is not a mean.
     pub fn join(figures: &[Self]) -> Option<f64> {
         let mut all = Sums::default();
         for Self { sums, .. } in figures {
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn a_loss_is_the_mean_over_the_groups_batches() {
-        // Those are 2 and 8, and rank 1 has no part in the last.
+        // The global batches have losses of 2 and 8, and rank 1 has no part in the last.
         let ranks =
             [(&[1.0, 8.0][..], Final(4.5), &[0.75, 1.0][..]), (&[5.0], Final(5.0), &[0.25])];
         assert_eq!(join(ranks), Some(5.0));

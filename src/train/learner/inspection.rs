@@ -1,7 +1,7 @@
 //! What a rank can tell of its training loader, for the ranks to compare.
 //!
-//! A loader shows neither its seed nor its data. But where the model's output is one of Burn's, the
-//! targets of a few batches do. A target is known by its digest.
+//! A loader exposes neither its seed nor its data. But if the model's output is one of Burn's
+//! types, the targets of a few batches reveal both. Targets are compared by their digests.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -24,9 +24,10 @@ pub struct LoaderProbe {
     pub address: usize,
     pub batch_size: usize,
     pub has_fixed_order: bool,
-    /// The targets that it gives first, if its order is fixed.
+    /// The first targets that the loader yields, if its order is fixed.
     pub order: Option<Vec<u32>>,
-    /// Those at the start of its data set, sorted within each batch, unless they are random.
+    /// The targets at the start of its data set, sorted within each batch. `None` if they are
+    /// random.
     pub data: Option<Vec<u32>>,
 }
 
@@ -49,8 +50,8 @@ impl LoaderProbe {
         let starts = || (0..SAMPLES.min(copy.num_items())).step_by(batch_size);
         let passes = [(); REPEATS].map(|()| starts().map(sorted_batch).collect::<Option<Vec<_>>>());
         let is_repeatable = passes.iter().all(|pass| *pass == passes[0]);
-        // Workers hand in their batches in whatever order they finish them. Of a loader behind
-        // `dyn`, only its size tells Burn's loader without workers from the rest.
+        // Workers deliver batches in whatever order they finish them. Behind `dyn`, only
+        // `size_of_val` tells Burn's loader without workers from the others.
         let has_fixed_order = size_of_val(given) == size_of::<BatchDataLoader<(), ()>>();
         Self {
             address: std::ptr::from_ref(given).addr(),
@@ -76,7 +77,7 @@ impl LoaderProbe {
     }
 }
 
-/// Among the first few.
+/// The size of the largest among the first few batches.
 fn largest_batch<B>(loader: &dyn DataLoader<B>) -> usize {
     let (mut batches, mut seen, mut sizes) = (loader.iter(), 0, Vec::new());
     // Workers may hand in the one short batch first.

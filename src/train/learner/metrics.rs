@@ -1,6 +1,6 @@
-//! A metric logger that joins the ranks' training figures, where their outputs cannot be joined.
+//! A metric logger that combines the ranks' training metrics, for outputs that cannot be gathered.
 //!
-//! Checkpointing, early stopping and the summary all read an epoch's final figure.
+//! Checkpointing, early stopping and the summary all read a metric's final value for the epoch.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -20,16 +20,16 @@ pub struct GroupMetrics(Arc<Mutex<LoggerState>>);
 struct LoggerState {
     logger: Box<dyn MetricLogger>,
     names: HashMap<MetricId, String>,
-    /// Each update is held until the next, since the last one of a split has the final figures.
+    /// Each update is held until the next, since the last one of a split has the final values.
     update: Option<(MetricsUpdate, usize, Split)>,
     summary: Option<EpochSummary>,
-    /// Of the split so far.
+    /// Each metric's entries in the split so far.
     batches: HashMap<MetricId, Vec<NumericEntry>>,
-    /// How often a figure has been asked for.
+    /// How often a metric has been read.
     reads: usize,
-    /// The training metrics that have no figure.
+    /// The training metrics that cannot be combined.
     withheld: HashSet<String>,
-    /// One of those, once something has tried to go by it.
+    /// A withheld metric that something has tried to read.
     misread: Option<String>,
 }
 
@@ -47,22 +47,22 @@ impl GroupMetrics {
         })))
     }
 
-    /// Whether `store` reads its figures from this, and not from a logger of the user's.
+    /// Whether `store` reads its metrics from this logger, and not from one of the user's.
     pub fn is_first(&self, store: &EventStoreClient) -> bool {
         let before = self.0.lock().reads;
         query(store);
         self.0.lock().reads > before
     }
 
-    /// Replaces the final figures by the group's, once all of the split's events have been logged.
-    /// Each of this rank's batches was that fraction of the group's.
+    /// Replaces the final values by the group's, once all of the split's events have been logged.
+    /// `fractions` has this rank's fraction of each global batch.
     pub fn join(&self, comm: &Communicator, fractions: &[f64]) -> Result<()> {
         let LoggerState { names, update, batches, withheld, .. } = &mut *self.0.lock();
         let finals = update.iter_mut().flat_map(|held| &mut held.0.entries_numeric);
         let mut own = BTreeMap::new();
         let mut entries = Vec::new();
         for entry in finals.map(|update| &mut update.entry) {
-            // Burn's metrics of the machine are not about the data.
+            // Burn's system metrics are not about the data.
             let name = names.get(&entry.metric_id).filter(|name| !name.starts_with("CPU "));
             if let Some((name, last)) = name.zip(parse(entry)) {
                 let batches = batches.get(&entry.metric_id).map_or(&[][..], Vec::as_slice);
@@ -96,14 +96,14 @@ impl GroupMetrics {
         state.batches.clear();
     }
 
-    /// Fails if checkpointing or early stopping has asked for a figure that there is not.
+    /// Fails if checkpointing or early stopping has read a withheld metric.
     pub fn check_reads(&self, comm: &Communicator) -> Result<()> {
         let misread = self.0.lock().misread.take();
         misread.map_or(Ok(()), |name| Err(comm.endpoint.invalid(refusal(&name))))
     }
 }
 
-/// Asks for a figure that there is not. The store answers once it has logged all that came before.
+/// Asks for a metric that does not exist. The store answers once it has logged all earlier events.
 pub fn query(store: &EventStoreClient) {
     store.find_metric("", 0, Aggregate::Mean, &Split::Train);
 }

@@ -20,11 +20,12 @@ use self::metrics::GroupMetrics;
 use super::weighting;
 use crate::communicator::Communicator;
 
-/// Says, within `TrainStep::step`, what this batch's loss is a mean over, if that is not its number
-/// of items: its tokens other than padding, or the sum of its samples' class weights.
+/// Sets this batch's weight from within `TrainStep::step`. Use it if the loss is not a mean over
+/// the batch's items: pass its number of tokens other than padding, or the sum of its samples'
+/// class weights.
 ///
-/// The ranks' gradients count by these weights, so that they come to those of one process on all
-/// their batches together. Call it before the backward pass. Elsewhere it does nothing.
+/// The ranks' gradients are weighted by it, so that they equal those of one process on all their
+/// batches together. Call it before the backward pass. Elsewhere it does nothing.
 pub fn set_batch_weight(weight: f64) {
     weighting::change_weight(weight);
 }
@@ -35,11 +36,12 @@ pub trait Distribute {
     /// `with_training_strategy`, with the directory that the training was made with.
     ///
     /// On one rank nothing changes. On more, training is that of one process whose batches are
-    /// those of all ranks together, but that batch normalisation goes by each rank's own.
+    /// those of all ranks together, except that batch normalisation uses each rank's own batch.
     ///
     /// The training loader comes from [`Sharding::build_loader`](super::Sharding::build_loader), or
     /// is over the whole data, with one seed on all ranks. Every rank validates on the whole
-    /// validation loader. A loss that is no mean over the loader's items needs [`set_batch_weight`].
+    /// validation loader. A loss that is not a mean over the loader's items needs
+    /// [`set_batch_weight`].
     ///
     /// All ranks start from rank 0's weights, optimizer and scheduler, and only it draws, logs and
     /// saves. To resume, with any number of ranks, each must be able to read the checkpoint.

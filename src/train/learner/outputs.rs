@@ -1,5 +1,5 @@
-//! Takes the outputs of a training step to the other ranks, so that metrics such as AUROC and F1
-//! see the whole batch. Only Burn's own types of output can be looked into.
+//! Sends the outputs of a training step to the other ranks, so that metrics such as AUROC and F1
+//! see the global batch. Only Burn's own output types can be read.
 
 use std::any::Any;
 
@@ -101,7 +101,7 @@ fn join_losses(parts: &[(f64, HostOutput)], device: &Device) -> Tensor<1> {
         return losses;
     }
     let total: f64 = parts.iter().map(|(weight, _)| weight).sum();
-    // A batch of no weight has a loss of NaN, which no factor would undo.
+    // A batch of zero weight has a loss of NaN, which multiplying by zero would not remove.
     let counted: Vec<_> = parts.iter().filter(|(weight, _)| *weight > 0.0).cloned().collect();
     if counted.is_empty() {
         return losses.mean();

@@ -23,7 +23,7 @@ pub struct Replica<M: LearnerModel> {
     /// been given clones of one model, and a learner's cannot be replaced.
     pub model: M,
     pub parallel: DataParallel,
-    /// Whether to train the paths that loading has thawed or frozen in the learner's model.
+    /// The right setting for each path that loading has frozen or unfrozen in the learner's model.
     is_trainable: HashMap<String, bool>,
 }
 
@@ -55,7 +55,7 @@ impl<M: LearnerModel> Replica<M> {
     }
 
     pub fn optimize(&mut self, gradients: GradientsParams) {
-        // These are the same on every rank by now, so it does no harm if threads share them.
+        // The running statistics are the same on every rank by now, so threads may share them.
         let setup = self.parallel.setup(&self.model);
         setup.statistics.write(&self.learner.model(), setup.statistics.peek(&self.model));
         self.learner.lr_step();
@@ -67,7 +67,7 @@ impl<M: LearnerModel> Replica<M> {
     }
 }
 
-/// A learner shows these only to a checkpointer.
+/// A learner exposes these records only to a checkpointer.
 fn state_of<M: LearnerModel>(
     learner: &Learner<M>,
     store: &EventStoreClient,
@@ -90,7 +90,7 @@ impl<R: Checkpoint> RecordCatcher<R> {
 
 impl<R: Checkpoint> Checkpointer<R> for RecordCatcher<R> {
     fn save(&self, _: usize, record: R) -> Result<(), CheckpointerError> {
-        // A record that nobody waits for is not wanted.
+        // The model's record has no receiver, and is dropped.
         _ = self.0.send(record);
         Ok(())
     }

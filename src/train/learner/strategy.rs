@@ -1,4 +1,5 @@
-//! The epochs of one rank. Whatever could make ranks part ways is agreed on first.
+//! The epochs of one rank. The ranks first agree on anything that could make their control flow
+//! differ.
 
 use burn::tensor::Device;
 use burn::train::train::WorkerFailure;
@@ -100,7 +101,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         self.replica.parallel.check(&self.replica.model)
     }
 
-    /// Whether any rank is. The others then are too, and say why.
+    /// Whether any rank is interrupted. If so, the others are interrupted too, with its reason.
     fn is_interrupted(&self) -> Result<bool> {
         let interrupter = &self.components.interrupter;
         let own = interrupter

@@ -41,8 +41,8 @@ elementwise!(
 /// The elements of a stand-in for a parameter: 4 rows of 3.
 const ELEMENTS: usize = 12;
 const SHARES: [Range<usize>; 2] = [0..5, 5..ELEMENTS];
-/// The size of the gradients in each step. Two pass any limit on their norm, since one step of
-/// Adam would not show a scale.
+/// The magnitude of the gradients in each step. Two of them exceed any clipping threshold, since a
+/// single step of Adam would not reveal that they were scaled.
 const MAGNITUDES: [f32; 3] = [1e8, 1e8, 1.0];
 
 /// How an optimizer moves a stand-in's elements, in each step.
@@ -55,8 +55,8 @@ pub enum TrialResult {
     Random,
 }
 
-/// Burn does not show an optimizer's groups. So this runs it on small stand-ins for the parameters
-/// at `positions`, under their ids and paths, whole and in shares.
+/// Burn does not expose an optimizer's groups. So this runs it on small stand-ins for the
+/// parameters at `positions`, under their ids and paths, once whole and once in shares.
 pub fn try_out(
     optimizer: &ModuleOptimizer,
     model: &impl Module,

@@ -21,9 +21,9 @@ pub struct UpdateGuard {
     blank: ModuleOptimizer,
     /// The parameters on which it has been tried out.
     tried: HashSet<ParamId>,
-    /// Those of the model that the last step returned.
+    /// The autodiff nodes of the model that the last step returned.
     nodes: Vec<Option<u64>>,
-    /// How many steps in a row have been given other weights than the last returned.
+    /// How many steps in a row were given weights other than those that the previous step returned.
     changes: u32,
 }
 
@@ -31,10 +31,10 @@ pub struct UpdateGuard {
 pub struct Update<'a> {
     pub parameters: &'a [Parameter],
     pub paths: &'a [String],
-    /// Of the parameters that it updates, in rising order.
+    /// The positions of the parameters that it updates, in rising order.
     pub positions: &'a [usize],
     pub rate: &'a ModuleLearningRate,
-    /// How many have come before it.
+    /// How many steps have come before it.
     pub steps: u64,
 }
 
@@ -60,7 +60,7 @@ impl UpdateGuard {
         if let Some((rank, reason)) = find_mismatch(&all) {
             return Err(self.comm.endpoint.fail(CollectiveError::InvalidCall { rank, reason }));
         }
-        // A loop that changes its weights in every step is checked as seldom as any other.
+        // A loop that changes its weights in every step is checked only at the usual interval.
         self.changes = if all.iter().any(|it| it.has_changed) { self.changes + 1 } else { 0 };
         if self.changes % agreement::INTERVAL == 1 {
             agreement::check(&self.comm, model, |at| update.positions.binary_search(&at).is_ok())?;

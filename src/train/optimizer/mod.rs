@@ -32,9 +32,9 @@ use crate::error::{CollectiveError, Result};
 pub struct ShardedOptimizer {
     comm: Communicator,
     shares: ModuleOptimizer,
-    /// What a file held. Only the next step's model can give it its ids.
+    /// State loaded from a file. It gets its parameter ids from the next step's model.
     loaded: Option<Bytes>,
-    /// Of the last step's model.
+    /// The parameters of the last step's model.
     parameters: Vec<Parameter>,
     paths: Vec<String>,
     steps: u64,
@@ -160,7 +160,7 @@ impl ShardedOptimizer {
         let path = self.file(path.as_ref());
         let action =
             format!("read {}, which only a group of {} writes", path.display(), self.comm.size());
-        // Burn's own errors do not keep the kind.
+        // Read here, since Burn's own errors lose the `io::ErrorKind`.
         let file = std::fs::read(&path).map_err(|error| CollectiveError::system(&action, error))?;
         let (steps, loaded) = OptimizerRecord::from_bytes(Bytes::from_bytes_vec(file))
             .and_then(OptimizerRecord::into_bytes)

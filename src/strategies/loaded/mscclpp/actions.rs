@@ -10,7 +10,7 @@ use crate::strategies::loaded::builder::MOST_CHUNKS;
 
 const MOST_OPERANDS: usize = MOST_CHUNKS / 8;
 
-/// What thread blocks count on, in order to wait for each other.
+/// A counter through which thread blocks wait for each other.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Counter<'a> {
     /// The n-th channel of a type from one rank to another is paired with the n-th one back.
@@ -48,7 +48,7 @@ pub enum Action<'a> {
     Signal(Counter<'a>),
     /// Waits for a signal, and uses it up.
     Take(Counter<'a>),
-    /// Waits until there have been so many signals.
+    /// Waits until there have been this many signals, and uses none up.
     Await(Counter<'a>, usize),
     /// Reduces the sources, and writes the result to every destination.
     Move {
@@ -118,12 +118,12 @@ impl Action<'_> {
     }
 }
 
-/// The first of an operation's sources, and of its destinations, from which on they are packets.
+/// Which operands are packets: the sources and the destinations from these indices on.
 #[derive(Clone, Copy)]
 struct Packets {
     sources: usize,
     destinations: usize,
-    /// Whether it waits for the flags of those that it reads.
+    /// Whether the operation waits for the flags of the packets that it reads.
     waits: bool,
 }
 
@@ -147,7 +147,7 @@ struct Site<'a, 'f> {
     position: Position,
 }
 
-/// The GPU's number for what a thread block calls `id`.
+/// Maps a thread block's `id` for a channel or a remote buffer to its GPU's index.
 fn resolve(references: &[References], channel_type: &str, id: usize) -> Option<usize> {
     let of_type = references.iter().filter(|it| it.channel_type == channel_type);
     of_type.flat_map(|it| &it.channel_ids).nth(id).copied()
@@ -183,7 +183,7 @@ impl<'a> Site<'a, '_> {
                 actions.extend(self.channels(true, budget)?.into_iter().map(Action::Signal));
                 actions
             }
-            // A port cannot add flags, so it sends packets on as they lie.
+            // A port channel cannot add flags, so it forwards existing packets unchanged.
             "ppkt" if channel_type == "port" && reads_scratch => {
                 self.copies(Packets { waits: false, ..Packets::FORWARDED }, budget)?
             }
@@ -233,7 +233,7 @@ impl<'a> Site<'a, '_> {
         self.moves(&[(src_buff, dst_buff)], packets, budget)
     }
 
-    /// One source goes to every destination. Several go in pairs with theirs.
+    /// A single source goes to every destination. Several sources pair up with the destinations.
     fn copies(&self, packets: Packets, budget: &mut Budget) -> Result<Vec<Action<'a>>, String> {
         let Operation { src_buff, dst_buff, .. } = self.operation;
         let groups = match src_buff.len() {

@@ -1,6 +1,6 @@
 //! A limit on the work of importing a plan, so that no file can take too long.
 
-/// Bounds the time that a file takes. The unit is a look at one entry of a vector clock.
+/// The work that is left. One unit is reading one entry of a vector clock.
 pub struct Budget(usize);
 
 impl Budget {

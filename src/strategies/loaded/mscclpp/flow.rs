@@ -27,17 +27,17 @@ impl fmt::Display for BufferChunk {
 #[derive(Clone, Copy)]
 pub struct ChunkOperand {
     pub at: BufferChunk,
-    /// Whether the data lies there between flags.
+    /// Whether the data is stored there as packets, interleaved with flags.
     pub is_packet: bool,
 }
 
 #[derive(Clone, Copy)]
 struct Value {
     place: Place,
-    /// Of the whole.
+    /// The chunk's index in the whole data.
     chunk: usize,
-    /// The first rank whose term it has. MSCCL++ leaves the order within one operation to its
-    /// kernel, and ours is this.
+    /// The lowest rank that has contributed to it. MSCCL++ leaves the order of terms within one
+    /// operation to its kernel, and we sort them by this.
     first_term: usize,
 }
 
@@ -46,7 +46,8 @@ pub struct Flow<'a> {
     collective: Collective,
     per_block: usize,
     values: HashMap<BufferChunk, Value>,
-    /// For each rank. Terms that come from other ranks have an index past the scratch buffer's.
+    /// Each rank's scratch slots. Terms that come from other ranks have an index past the scratch
+    /// buffer's.
     slots: Vec<HashMap<(Buffer, usize), usize>>,
     plan: PlanBuilder,
 }
@@ -84,7 +85,7 @@ impl<'a> Flow<'a> {
         })
     }
 
-    /// Where a buffer starts within the whole.
+    /// The index of a buffer's first chunk in the whole data.
     fn offset(&self, rank: usize, buffer: Buffer) -> usize {
         match (self.collective, buffer) {
             (Collective::AllGather, Buffer::Input)
@@ -93,7 +94,8 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// In the whole's numbers, and with one name for input and output if they are one.
+    /// Turns an index in a buffer into one in the whole data. In a plan that runs in place, the
+    /// output is named as the input.
     pub fn locate(&self, rank: usize, buffer: Buffer, index: usize) -> Result<BufferChunk, String> {
         let gpu = self.file.gpus.get(rank).ok_or(format!("there is no rank {rank}"))?;
         let (length, alias) = match buffer {
@@ -128,8 +130,8 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// `rank` reduces `sources` into `destinations`. Their owners take part at once, so all ranks'
-    /// steps follow one order, and none can deadlock.
+    /// `rank` reduces `sources` into `destinations`. The ranks that own them get their matching
+    /// steps at the same time, so all ranks' steps follow one global order, and none can deadlock.
     pub fn reduce(
         &mut self,
         rank: usize,

@@ -99,7 +99,7 @@ pub struct Operation {
 pub struct Pipeline {
     /// The bytes in a piece.
     pub unit_size: NonZeroU64,
-    /// How much the pieces cover in all.
+    /// How many chunks the pieces cover in all.
     pub num_chunks: NonZeroU32,
 }
 

@@ -1,8 +1,8 @@
 //! Plans of MSCCL++.
 //!
 //! Its operations are one-sided, and ordered by signals between thread blocks. So they are not
-//! translated one by one. The plan is run once here, and [`Flow`] records where its data goes. One
-//! run speaks for all only if no two accesses race, so that is proved first.
+//! translated one by one. The plan is simulated once here, and [`Flow`] records where its data
+//! goes. One run represents every other only if no two accesses race, so that is proved first.
 
 mod actions;
 mod budget;

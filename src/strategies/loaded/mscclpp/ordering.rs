@@ -1,8 +1,8 @@
 //! Which events come before which in every run, as vector clocks.
 //!
 //! The n-th wait on a counter follows its first n signals, unless a later signal can overtake one
-//! of them. That shows only once the later one is given. So a pass assumes the best, and is repeated
-//! with what it has found until it finds nothing new.
+//! of them. That shows only once the later one is given. So a pass assumes that no signal is
+//! overtaken, and is repeated with the exceptions that it has found until it finds no new one.
 
 use std::collections::{HashMap, HashSet};
 
@@ -41,7 +41,7 @@ impl VectorClock {
 
 #[derive(Default)]
 struct History {
-    /// Each with the clock that follows it and all those before.
+    /// Each signal, with a clock that follows it and all earlier signals.
     signals: Vec<(Timestamp, VectorClock)>,
     takes: Vec<Timestamp>,
 }
@@ -50,7 +50,7 @@ pub struct HappensBefore<'a> {
     file: &'a File,
     clocks: Vec<VectorClock>,
     histories: HashMap<Counter<'a>, History>,
-    /// Each says that the first so many signals of a counter can be overtaken.
+    /// `(counter, n)` says that a later signal can overtake one of the counter's first `n`.
     overtaken: HashSet<(Counter<'a>, usize)>,
     has_found_more: bool,
 }

@@ -1,7 +1,7 @@
 //! Operations that several thread blocks share. Each block takes an equal part of every chunk.
 //!
 //! MSCCL++'s kernel cuts an operand of several chunks as a whole, which moves the same data if all
-//! parts are there. Its own plans are in order only for the cut that is made here.
+//! parts are there. But its own plans pass the checks only if each chunk is cut, as is done here.
 
 use std::collections::BTreeMap;
 

@@ -60,7 +60,7 @@ pub fn check<'a>(
 ) -> Result<(), String> {
     let mut ordering = HappensBefore::new(file, threads.len(), events)?;
     loop {
-        // A later pass orders less, so a race in this one is a race in that one too.
+        // A later pass assumes less ordering, so a race found now would be found then too.
         check_pass(threads, events, &mut ordering, budget)?;
         if !ordering.restart() {
             return Ok(());
@@ -78,7 +78,8 @@ fn check_pass<'a>(
         threads.partition_point(|it| it.rank < rank)..threads.partition_point(|it| it.rank <= rank)
     };
     let mut chunks: HashMap<BufferChunk, Accesses> = HashMap::new();
-    // An input or an output is its caller's before and after its rank runs the plan.
+    // Accesses to another rank's input or output. Those buffers belong to that rank's caller before
+    // and after it runs the plan.
     let mut visits = Vec::new();
     for &event in events {
         let timestamp = ordering.advance(&event, budget)?;

@@ -11,7 +11,7 @@ use super::format::File;
 #[derive(Clone, Copy)]
 pub struct BlockEvent<'a> {
     pub thread: &'a Thread<'a>,
-    /// The thread's place among those of all ranks.
+    /// The thread block's index among those of all ranks.
     pub thread_id: usize,
     step: usize,
     pub action: &'a Action<'a>,
@@ -35,7 +35,7 @@ fn events_of<'a>(thread_id: usize, thread: &'a Thread<'a>) -> impl Iterator<Item
     })
 }
 
-/// The thread blocks take turns, with one operation each.
+/// Runs the thread blocks round-robin, one operation at a time.
 pub fn run<'a>(
     file: &File,
     threads: &'a [Thread<'a>],
@@ -80,7 +80,8 @@ pub fn run<'a>(
 }
 
 /// A signal that is left over would let a wait through too soon: in the next call, or in the next
-/// pass of its pipeline. A barrier with more thread blocks than it waits for pairs them by chance.
+/// pass of its pipeline. If more thread blocks reach a barrier than it waits for, timing decides
+/// which of them pass together.
 pub fn check_balance(events: &[BlockEvent]) -> Result<(), String> {
     // Pipelines make equally many passes if they take equally much of a chunk in each.
     let pace = |event: &BlockEvent| {
