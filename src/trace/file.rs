@@ -137,11 +137,9 @@ impl TraceFile {
         let writer = &mut *self.writer.lock();
         let events = std::mem::take(&mut *self.pending.lock());
         events.into_iter().for_each(|(thread, event)| writer.describe(thread, event));
-        if let Some(Err(error)) = writer
-            .file
-            .as_mut()
-            .filter(|_| !writer.text.is_empty())
-            .map(|file| append(file, &mut writer.text))
+        if let Some(file) = &mut writer.file
+            && !writer.text.is_empty()
+            && let Err(error) = append(file, &mut writer.text)
         {
             eprintln!("burn-ccl: the trace ends here, as it cannot be written: {error}");
             writer.file = None;

@@ -29,10 +29,9 @@ pub struct Buckets {
 impl Buckets {
     pub fn new(parameters: Vec<Parameter>, bucket_bytes: usize) -> Self {
         let mut positions = HashMap::<_, Vec<usize>>::new();
-        parameters
-            .iter()
-            .enumerate()
-            .for_each(|(at, it)| positions.entry(it.id).or_default().push(at));
+        for (at, parameter) in parameters.iter().enumerate() {
+            positions.entry(parameter.id).or_default().push(at);
+        }
         let is_tied = Vec::from_iter(parameters.iter().map(|it| positions[&it.id].len() > 1));
         let is_due = |&at: &usize| {
             let same = &positions[&parameters[at].id];
@@ -41,8 +40,9 @@ impl Buckets {
         let mut order = Vec::from_iter((0..parameters.len()).rev().filter(is_due));
         order.sort_by_key(|&at| is_tied[at]);
 
-        let (mut contents, mut bucket_of, mut filled) =
-            (Vec::<Vec<_>>::new(), vec![None; parameters.len()], 0);
+        let mut contents: Vec<Vec<usize>> = Vec::new();
+        let mut bucket_of = vec![None; parameters.len()];
+        let mut filled = 0;
         for at in order {
             if contents.is_empty() || filled >= bucket_bytes {
                 contents.push(Vec::new());

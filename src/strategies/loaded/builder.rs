@@ -171,17 +171,12 @@ impl PlanBuilder {
             Operand::Loan(rank) => Place::Loan(rank.index()),
             Operand::Reply(rank) => Place::Reply(rank.index()),
         };
-        for (rank, step) in plans
-            .iter()
-            .enumerate()
-            .flat_map(|(rank, plan)| plan.steps.iter().map(move |it| (rank, it)))
-        {
-            builder.step(
-                rank,
-                step.span.chunks(),
-                step.sources.iter().map(place),
-                step.destinations.iter().map(place),
-            );
+        for (rank, plan) in plans.iter().enumerate() {
+            for step in &plan.steps {
+                let from = step.sources.iter().map(place);
+                let to = step.destinations.iter().map(place);
+                builder.step(rank, step.span.chunks(), from, to);
+            }
         }
         builder
     }

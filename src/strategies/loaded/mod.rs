@@ -68,15 +68,9 @@ impl ExecutionPlan {
         let preferences =
             Preferences { all_reduce: levels, reduce: levels, broadcast: levels, blocks: levels };
         let request = Request { collective, bytes: 1 << 20, single_step: false, is_even: true };
-        let recipe = Recipe {
-            collective,
-            algorithm: selector::built_in(request, &topology, &preferences).0,
-        };
-        PlanBuilder::of(
-            strategy,
-            collective,
-            &Vec::from_iter(Rank::all(ranks).map(|rank| recipe.plan(&topology, rank))),
-        )
-        .build()
+        let (algorithm, _) = selector::built_in(request, &topology, &preferences);
+        let recipe = Recipe { collective, algorithm };
+        let plans: Vec<_> = Rank::all(ranks).map(|rank| recipe.plan(&topology, rank)).collect();
+        PlanBuilder::of(strategy, collective, &plans).build()
     }
 }

@@ -43,13 +43,11 @@ impl ExecutionPlan {
     pub(super) fn prove(source: PlanBuilder) -> Result<Self> {
         let mut plans = source.plans().map_err(refuse)?;
         let proof = verify(source.claim(&plans)).map_err(refuse)?;
-        proof
-            .completions
-            .iter()
-            .for_each(|&(rank, step)| plans[rank.index()].steps[step].completes = true);
-        let digest = digest(
-            serde_json::to_vec(&source).expect("it is plain data").into_iter().map(u64::from),
-        );
+        for &(rank, step) in &proof.completions {
+            plans[rank.index()].steps[step].completes = true;
+        }
+        let json = serde_json::to_vec(&source).expect("it is plain data");
+        let digest = digest(json.into_iter().map(u64::from));
         let load = Load::of(&plans, proof.hops);
         Ok(Self(Arc::new(Proved {
             source,

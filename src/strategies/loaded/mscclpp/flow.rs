@@ -143,14 +143,9 @@ impl<'a> Flow<'a> {
             let mut value =
                 self.value(at).ok_or_else(|| format!("{at} is read while unwritten"))?;
             if at.rank != rank {
-                let (chunks, slot) = (
-                    value.chunk..value.chunk + 1,
-                    self.slot(BufferChunk {
-                        rank,
-                        buffer: Buffer::Scratch,
-                        index: MOST_CHUNKS + source,
-                    })?,
-                );
+                let chunks = value.chunk..value.chunk + 1;
+                let index = MOST_CHUNKS + source;
+                let slot = self.slot(BufferChunk { rank, buffer: Buffer::Scratch, index })?;
                 self.plan.step(at.rank, chunks.clone(), [value.place], [Place::Peer(rank)]);
                 self.plan.step(rank, chunks, [Place::Peer(at.rank)], [slot]);
                 value.place = slot;
@@ -183,10 +178,8 @@ impl<'a> Flow<'a> {
             terms.iter().map(|term| term.place),
             places.iter().copied(),
         );
-        for peer in places
-            .into_iter()
-            .filter_map(|place| if let Place::Peer(peer) = place { Some(peer) } else { None })
-        {
+        for place in places {
+            let Place::Peer(peer) = place else { continue };
             let theirs = destinations.iter().filter(|operand| operand.at.rank == peer);
             let slots = theirs.map(|operand| self.values[&operand.at].place);
             self.plan.step(peer, chunks.clone(), [Place::Peer(rank)], slots);
