@@ -12,7 +12,7 @@ use super::event_count::Armed;
 use super::memory::LinkMemory;
 use super::peer::{Loan, PeerState};
 use super::pool::TilePool;
-use super::ring::{BodyCell, Header, INLINE, Ring};
+use super::ring::{BodyCell, CellHeader, INLINE, Ring};
 use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
 use crate::rank::Rank;
 
@@ -79,10 +79,10 @@ impl<M: LinkMemory> LocalLink<M> {
     }
 
     /// Records that a peer has released the messages before number `released`, of which only the
-    /// bits that fit a [`Header`] count. A stale count is ignored.
+    /// bits that fit a [`CellHeader`] count. A stale count is ignored.
     fn acknowledge(&mut self, position: usize, released: u32) {
         let peer = &mut self.peers[position];
-        let newly = released.wrapping_sub(peer.released) % Header::COUNTS;
+        let newly = released.wrapping_sub(peer.released) % CellHeader::COUNTS;
         if newly > peer.sent.wrapping_sub(peer.released) {
             return;
         }
@@ -295,7 +295,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
                 _ => tail.cast::<[u64; 2]>().write_unaligned(words),
             }
             let kind = if is_loan { kind | Delivery::LOAN } else { kind };
-            (*body).header = Header::new(kind, received, *message.envelope);
+            (*body).header = CellHeader::new(kind, received, *message.envelope);
         }
         cell.stamp.publish(sent.wrapping_add(1));
         self.memory.rank_state(position).wakeup.notify();

@@ -54,20 +54,20 @@ pub struct Cell<P: Primitives> {
 
 #[repr(C)]
 pub struct Body {
-    pub header: Header,
+    pub header: CellHeader,
     /// The payload, or two numbers that say where it is.
     pub tail: [u8; INLINE],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Header {
+pub struct CellHeader {
     /// The kind in the low byte, and the count of releases above it.
     packed: u32,
     pub envelope: Envelope,
 }
 
-impl Header {
+impl CellHeader {
     /// The count of releases wraps around here. A message is read in the round in which it is sent,
     /// and no plan has this many in a round, so a stale count is never mistaken for a new one.
     pub const COUNTS: u32 = 1 << 24;
