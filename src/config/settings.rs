@@ -85,7 +85,7 @@ impl CollectiveConfig {
         Ok(Settings {
             catalog: Arc::new(self.catalog()?),
             encrypts: is_on(self.encrypts, "BURN_CCL_ENCRYPT")?,
-            installs_hooks: is_on(self.installs_hooks, "BURN_CCL_HOOKS")?,
+            installs_hooks: self.installs_hooks()?,
             interface: interface.as_deref().map(address_of).transpose()?,
             connections,
             servers: or_variable(self.servers, "BURN_CCL_SERVERS")?.unwrap_or(0),
@@ -96,6 +96,10 @@ impl CollectiveConfig {
             join_timeout: timeout.unwrap_or(JOIN_TIMEOUT),
             call_timeout: timeout.unwrap_or(CALL_TIMEOUT),
         })
+    }
+
+    pub(crate) fn installs_hooks(&self) -> Result<bool> {
+        is_on(self.installs_hooks, "BURN_CCL_HOOKS")
     }
 
     fn catalog(&self) -> Result<Catalog> {

@@ -39,8 +39,9 @@ pub struct Agreement {
     backoff: Mutex<Backoff>,
 }
 
-/// A veto can take 100 ms, so a group with ranks on the CPU votes ever more rarely. Ballots are at
-/// multiples of a power of 4, where ranks with different numbers of vetoes meet too.
+/// A veto may come only with the next report of a waiting rank, after 100 ms or more. So a group
+/// with ranks on the CPU votes ever more rarely. Ballots are at multiples of a power of 4, where
+/// ranks with different numbers of vetoes meet too.
 #[derive(Default)]
 struct Backoff {
     vetoes: u32,
@@ -89,8 +90,7 @@ impl Agreement {
             return Ok(false);
         }
         health.publish(Notice::Vote { rank: endpoint.rank(), call });
-        // The call has no number yet: what it is depends on the ballot.
-        let mut poller = Poller::new(endpoint.wait_context(None), signature);
+        let mut poller = Poller::new(endpoint.wait_context(Some(call)), signature);
         loop {
             match health.ballot(call, endpoint.size()) {
                 BallotResult::Unanimous => {

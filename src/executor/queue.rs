@@ -30,6 +30,12 @@ struct Worker {
     thread: ThreadId,
 }
 
+impl Worker {
+    fn is_this_thread(&self) -> bool {
+        self.thread == thread::current().id()
+    }
+}
+
 impl WorkQueue {
     pub fn new(executor: Executor) -> Self {
         Self { executor: Mutex::new(executor), pending: Arc::default(), worker: OnceLock::new() }
@@ -50,8 +56,11 @@ impl WorkQueue {
         }
     }
 
-    #[cold]
+    #[inline(never)]
     fn wait_for_worker(&self) {
+        if self.worker.get().is_some_and(Worker::is_this_thread) {
+            return;
+        }
         let (done, is_done) = crossbeam_channel::bounded(1);
         // The worker is running already, so this cannot fail.
         let _ = self.submit(Box::new(move || Box::new(move || _ = done.send(()))));
@@ -67,7 +76,7 @@ impl WorkQueue {
                 self.worker.get_or_init(|| started)
             }
         };
-        if worker.thread == thread::current().id() {
+        if worker.is_this_thread() {
             // A job that starts another may wait for it, so that one must not queue up behind it.
             job()();
         } else {

@@ -43,7 +43,7 @@ pub(crate) fn complete(runs: &mut [Run], context: &WaitContext) -> Result<()> {
             polls += 1;
             std::hint::spin_loop();
         } else {
-            stall.get_or_insert_with(Stall::new).pause(
+            stall.get_or_insert_with(|| Stall::new(context)).pause(
                 &mut runs[index],
                 peer,
                 pending > 1,
@@ -64,7 +64,7 @@ impl Executor {
                 return None;
             } else if reported.elapsed() > REPORT_PERIOD / 4 {
                 reported = Instant::now();
-                context.report(Signature::of(Collective::AllReduce), peer);
+                context.report(None, Signature::of(Collective::AllReduce), peer);
             }
             self.links.sleep(peer, LONGEST_SLEEP);
         }
@@ -79,8 +79,8 @@ struct Stall {
 }
 
 impl Stall {
-    fn new() -> Self {
-        Self { watchdog: Watchdog::start(), gone: None }
+    fn new(context: &WaitContext) -> Self {
+        Self { watchdog: Watchdog::start(context.call), gone: None }
     }
 
     /// With `has_other_runs`, this thread also waits for a run other than `run`.

@@ -19,6 +19,7 @@ const FIRST_WARNING: Duration = Duration::from_secs(60);
 const WAIT_FOR_CAUSE: Duration = Duration::from_millis(600);
 
 /// What a waiting rank needs in order to know when to stop.
+#[derive(Clone, Copy)]
 pub(crate) struct WaitContext<'a> {
     pub rank: Rank,
     pub health: &'a Health,
@@ -39,9 +40,10 @@ impl WaitContext<'_> {
         }
     }
 
-    pub(super) fn report(&self, signature: Signature, awaited: Rank) {
-        // No rank has a call number 0, so a send or a receive is compared with nothing.
-        let call = self.call.unwrap_or(0);
+    /// The others compare `signature` with their own for that `call`, if there is one.
+    pub(super) fn report(&self, call: Option<CallNumber>, signature: Signature, awaited: Rank) {
+        // No rank has a call number 0.
+        let call = call.unwrap_or(0);
         self.health.publish(Notice::Waiting { rank: self.rank, call, signature, awaited });
     }
 
@@ -86,14 +88,21 @@ impl WaitContext<'_> {
 
 /// Times one wait.
 pub struct Watchdog {
+    /// The number under which the wait is reported.
+    reported_call: Option<CallNumber>,
     since: Instant,
     next_report: Duration,
     next_warning: Duration,
 }
 
 impl Watchdog {
-    pub fn start() -> Self {
-        Self { since: Instant::now(), next_report: FIRST_REPORT, next_warning: FIRST_WARNING }
+    pub fn start(reported_call: Option<CallNumber>) -> Self {
+        Self {
+            reported_call,
+            since: Instant::now(),
+            next_report: FIRST_REPORT,
+            next_warning: FIRST_WARNING,
+        }
     }
 
     pub fn waited(&self) -> Duration {
@@ -117,8 +126,8 @@ impl Watchdog {
             return Err(self.timeout(context, signature, straggler, cause));
         }
         if waited >= self.next_report {
-            self.next_report = waited + waited.min(REPORT_PERIOD);
-            context.report(signature, peer);
+            self.next_report = waited + waited.min(REPORT_PERIOD).min(context.timeout / 8);
+            context.report(self.reported_call, signature, peer);
         }
         if waited >= self.next_warning {
             self.next_warning *= 2;
@@ -154,8 +163,9 @@ pub(crate) struct Poller<'a> {
 }
 
 impl<'a> Poller<'a> {
+    /// `signature` is for people only, and is not compared with the other ranks'.
     pub fn new(context: WaitContext<'a>, signature: Signature) -> Self {
-        Self { context, signature, watchdog: Watchdog::start() }
+        Self { context, signature, watchdog: Watchdog::start(None) }
     }
 
     /// Pauses between two polls. Without a `peer`, the wait is for a GPU vendor's library, which

@@ -80,8 +80,11 @@ pub(crate) fn random_id() -> Result<u64> {
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| CollectiveError::library("get random bytes", error))?;
+    getrandom::fill(&mut bytes).map_err(|error| {
+        let other = || io::Error::other(error.to_string());
+        let cause = error.raw_os_error().map_or_else(other, io::Error::from_raw_os_error);
+        CollectiveError::system("get random bytes", cause)
+    })?;
     Ok(bytes)
 }
 

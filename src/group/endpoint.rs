@@ -12,6 +12,7 @@ use crate::error::{CollectiveError, Result};
 use crate::executor::{Call, Executor, Run, RunOptions, WaitContext, WorkQueue, complete};
 use crate::health::{CallNumber, Notice, Recorder};
 use crate::rank::Rank;
+use crate::signature::Signature;
 use crate::strategies::{Choice, Topology};
 use crate::trace::{Event, Meter, Track};
 
@@ -42,6 +43,7 @@ impl Endpoint {
         let meter = Meter::new(rank, folder, lineage.id, lineage.generation, group.clock_offset)
             .inspect_err(|error| {
                 group.health.publish(Notice::Fault { from: 0, error: error.clone() });
+                group.health.publish(Notice::Left { rank, calls: 0 });
             })?;
         Ok(Arc::new_cyclic(|this| Self {
             rank,
@@ -152,6 +154,22 @@ impl Endpoint {
             }
             None => self.execute_in_full(&mut executor, call, options, &context),
         };
+        self.recorder().end(number);
+        outcome.map_err(|error| self.fail_from(number, error))
+    }
+
+    /// Counts `work` as a collective call, for which every rank uses another library. So a failure
+    /// on any rank during it ends the waits that use its context.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) fn execute_elsewhere<T>(
+        &self,
+        signature: Signature,
+        work: impl FnOnce(WaitContext) -> Result<T>,
+    ) -> Result<T> {
+        let executor = self.enter(Traffic::Collectives(0))?;
+        let (number, _) = self.recorder().record(signature);
+        drop(executor);
+        let outcome = work(self.wait_context(Some(number)));
         self.recorder().end(number);
         outcome.map_err(|error| self.fail_from(number, error))
     }

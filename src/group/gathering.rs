@@ -59,7 +59,7 @@ impl<Key: Ord + Copy, Input, Output> Gathering<Key, Input, Output> {
                 }
                 Ok(false) if is_first => _ = self.ended.wait_for(&mut stage, POLL_INTERVAL),
                 Ok(false) => break,
-                Err(error) => MutexGuard::unlocked(&mut stage, || self.fail(error)),
+                Err(error) => self.end(&mut stage, Err(error)),
             }
         }
         loop {
@@ -75,7 +75,7 @@ impl<Key: Ord + Copy, Input, Output> Gathering<Key, Input, Output> {
 
     /// Ends the meeting for all, unless it has ended. What the acting thread returns is dropped.
     pub fn fail(&self, error: CollectiveError) {
-        self.end(Err(error));
+        self.end(&mut self.stage.lock(), Err(error));
     }
 
     /// The error with which the meeting has ended, if it has.
@@ -103,11 +103,11 @@ impl<Key: Ord + Copy, Input, Output> Gathering<Key, Input, Output> {
 
         let _guard = Guard(self);
         let keys: Vec<_> = arrived.keys().copied().collect();
-        self.end(act(arrived).map(|outputs| keys.into_iter().zip(outputs).collect()));
+        let outcome = act(arrived).map(|outputs| keys.into_iter().zip(outputs).collect());
+        self.end(&mut self.stage.lock(), outcome);
     }
 
-    fn end(&self, outcome: Result<BTreeMap<Key, Output>>) {
-        let mut stage = self.stage.lock();
+    fn end(&self, stage: &mut Stage<Key, Input, Output>, outcome: Result<BTreeMap<Key, Output>>) {
         if !matches!(*stage, Stage::Ended(_)) {
             *stage = Stage::Ended(outcome);
             self.ended.notify_all();

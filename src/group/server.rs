@@ -9,7 +9,7 @@ use crate::collective::Collective;
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Buffers, CallSpec, Cut, Executor, Links, RunOptions, WaitContext, complete};
-use crate::global::TcpLink;
+use crate::global::{TcpLink, close_sockets_in_children};
 use crate::health::Notice;
 use crate::link::{Envelope, Queue, largest_message};
 use crate::rank::Rank;
@@ -22,6 +22,9 @@ use crate::strategies::{Algorithm, Choice};
 /// [`with_servers`](CollectiveConfig::with_servers).
 pub fn serve_aggregation(config: &CollectiveConfig) -> Result<()> {
     let settings = config.settings()?;
+    if settings.installs_hooks {
+        close_sockets_in_children();
+    }
     let options = JoinOptions {
         kind: JoinKind::Server,
         node: None,

@@ -94,7 +94,13 @@ fn split_with(
         form(Settings { servers: 0, ..settings }, options, ids, &deadline, Lineage::default())
     };
     let joined = founders(group, next_call, color).join(new_rank, (), is_complete, form_subgroup);
-    let endpoint = joined.and_then(Endpoint::new).map_err(|error| parent.fail(error))?;
+    let endpoint = joined.and_then(Endpoint::new).map_err(|mut error| {
+        // What has not answered is the subgroup's orchestrator, which its first rank runs.
+        if let CollectiveError::Timeout { rank, .. } = &mut error {
+            *rank = ranks[0].index();
+        }
+        parent.fail(error)
+    })?;
     control::barrier(parent, signature).map(|()| endpoint)
 }
 

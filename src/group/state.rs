@@ -105,7 +105,7 @@ impl Network {
     pub fn host_meeting(&self) -> Result<Orchestrator> {
         let mut address = self.connector.own_address();
         address.set_port(0);
-        Orchestrator::start(address, self.connector.secret().clone())
+        Orchestrator::listen(address, self.connector.secret().clone())
     }
 
     /// The way to the orchestrator that `host` has started on `port`.

@@ -5,8 +5,11 @@ mod background;
 mod cli;
 #[cfg(all(feature = "cli", unix))]
 mod commands;
+mod errors;
 mod failures;
 mod harness;
+#[cfg(all(feature = "cli", unix))]
+mod hooks;
 mod joining;
 mod mistakes;
 mod mscclpp;
@@ -23,6 +26,7 @@ mod slices;
 #[cfg(all(feature = "cli", target_os = "linux"))]
 mod stopped;
 mod stored;
+mod untyped;
 mod values;
 #[cfg(feature = "burn")]
 mod with_burn;

@@ -118,3 +118,28 @@ fn a_voter_hears_of_a_rank_that_has_left_or_failed() {
     });
     assert!(failed.iter().all(|outcomes| outcomes[0] == outcomes[1]));
 }
+
+#[test]
+fn a_voter_hears_of_a_rank_that_has_voted_and_left_while_another_is_missing() {
+    let outcomes = on_threads_and_nodes(3, |own, rank| match own {
+        0 => {
+            rank.endpoint.group().health.publish(Notice::Vote { rank: Rank(0), call: 1 });
+            (None, None)
+        }
+        1 => (Some(rank.broadcast(true)), None),
+        // It stays in the group until all have returned.
+        _ => (None, Some(rank)),
+    });
+    let finished = Some(Err(CollectiveError::Finished { rank: 0, calls: 0 }));
+    assert!(outcomes.iter().all(|outcomes| outcomes[1].0 == finished));
+}
+
+#[test]
+fn a_failure_after_a_call_does_not_fail_those_who_vote_on_it() {
+    on_threads_and_nodes(2, |own, rank| {
+        thread::sleep(Duration::from_millis(50 * own as u64));
+        assert_eq!(rank.broadcast(own == 1), Ok(false));
+        rank.endpoint.invalid("on purpose");
+        thread::sleep(Duration::from_millis(100));
+    });
+}

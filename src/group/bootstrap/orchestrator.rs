@@ -12,8 +12,10 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::coordinator::{CoordinatorState, REFUSAL_PERIOD};
 use super::meeting::{ClientId, Meeting, Replies};
 use super::protocol::{Greeting, JoinRequest, ProcessId, ToNode, ToOrchestrator};
+use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
 use crate::global::acceptor::{Acceptor, listening_ip};
+use crate::global::close_sockets_in_children;
 use crate::global::handshake;
 use crate::global::secret::Secret;
 use crate::global::stream::{SecureStream, Writer};
@@ -55,7 +57,20 @@ pub fn start_global_orchestrator(address: impl ToSocketAddrs + fmt::Display) -> 
 
 impl Orchestrator {
     /// Starts listening on `address`, in the background. Port 0 takes any free port.
+    ///
+    /// This installs the [fork handlers](crate::CollectiveConfig::with_process_hooks), unless
+    /// `BURN_CCL_HOOKS` is `off`.
     pub fn start(address: impl ToSocketAddrs + fmt::Display, secret: Secret) -> Result<Self> {
+        if CollectiveConfig::default().installs_hooks()? {
+            close_sockets_in_children();
+        }
+        Self::listen(address, secret)
+    }
+
+    pub(crate) fn listen(
+        address: impl ToSocketAddrs + fmt::Display,
+        secret: Secret,
+    ) -> Result<Self> {
         let public = |it: SocketAddr| {
             SocketAddr::new(listening_ip(&address.to_string(), it.ip()), it.port())
         };

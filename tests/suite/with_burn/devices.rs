@@ -220,6 +220,49 @@ fn host_and_device_ranks_share_a_group() {
 }
 
 #[test]
+fn a_gpu_feature_changes_nothing_for_calls_on_the_cpu() {
+    for links in ALL_LINKS {
+        on_each(links, 2, |comm| {
+            if comm.rank() == 0 {
+                let sum = comm.all_reduce(ramp(3, 1, &Device::flex()), Sum).unwrap();
+                assert_same(sum, ramp(3, 3, &Device::flex()));
+            } else {
+                comm.all_reduce(&mut [0.0_f32, 2.0, 4.0], Sum).unwrap();
+            }
+            assert_eq!(comm.totals().calls, 1);
+        });
+    }
+}
+
+#[test]
+fn slices_mix_with_device_tensors_before_and_after_calls_on_devices_alone() {
+    const LENGTH: usize = 100_000;
+    for links in NEAR_AND_FAR {
+        on_each(links, 2, |comm| {
+            let on_device = || {
+                let sum = comm.all_reduce(ramp(LENGTH, comm.rank() + 1, &device()), Sum);
+                assert_same(sum.unwrap(), ramp(LENGTH, 3, &device()));
+            };
+            for _ in 0..2 {
+                if comm.rank() == 0 {
+                    on_device();
+                } else {
+                    let mut values: Vec<_> = (0..LENGTH).map(|at| (at % 1021 * 2) as f32).collect();
+                    comm.all_reduce(&mut values, Sum).unwrap();
+                    assert_eq!(values[1020], 3060.0);
+                }
+                (0..4).for_each(|_| on_device());
+            }
+            // By now the data stays on the device again.
+            let before = comm.totals().bytes_sent;
+            on_device();
+            let is_staged = comm.totals().bytes_sent - before > LENGTH as u64;
+            assert_eq!(is_staged, links != Links::Threads || backend() == "cpu");
+        });
+    }
+}
+
+#[test]
 fn mismatches_and_departures_are_errors() {
     for links in NEAR_AND_FAR {
         for outcome in

@@ -1,6 +1,7 @@
 //! The peer interface. Each backend has a table of its own, so two backends can be two nodes.
 
 use std::thread;
+use std::time::Duration;
 
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Autodiff, Backend, Dispatch, Flex, read_sync};
@@ -145,4 +146,16 @@ fn a_peer_that_finishes_or_panics_is_an_error_for_the_other() {
         assert_mentions(&outcome, &["rank 1", if panics { "panicked" } else { "finished" }]);
         assert_eq!(other.join().is_err(), panics);
     }
+}
+
+#[test]
+#[serial(peer_table)]
+fn a_peer_that_never_registers_is_a_timeout_and_the_next_try_works() {
+    reset_collective::<Flex>();
+    let impatient = config().with_num_devices(3).with_timeout(Duration::from_millis(500));
+    for outcome in in_parallel([4, 6], |id| join::<Flex>(id, impatient.clone())) {
+        assert_mentions(&outcome, &["3 peers", "[4, 6]"]);
+        assert!(matches!(outcome, Err(CollectiveError::Timeout { .. })));
+    }
+    node::<Flex>(&[4, 5, 6], &[4, 5, 6], config());
 }

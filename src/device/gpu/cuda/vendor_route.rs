@@ -14,9 +14,10 @@ use crate::device::schedule::{ChunkRanges, Reducers, Schedule, Slot, Stage};
 use crate::element::ReduceOperation;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Cut, Poller, WaitContext};
-use crate::group::{Endpoint, values};
+use crate::group::values;
 use crate::kernels::device::{ReduceKernel, Region, Sources};
 use crate::rank::Rank;
+use crate::signature::Signature;
 
 pub struct VendorRoute {
     vendor: Box<dyn Vendor>,
@@ -32,9 +33,11 @@ impl VendorRoute {
             ids.iter().enumerate().filter_map(|(rank, id)| Some((rank, id.as_ref().err()?)));
         match (refusals.next(), &ids[0]) {
             (None, Ok(id)) => {
-                let joined = vendor::join(id, own, endpoint.size());
-                let mut vendor = joined.map_err(|cause| failure(endpoint, cause))?;
-                wait(call, || vendor.is_ready())?;
+                let vendor = endpoint.execute_elsewhere(call.spec.signature, |context| {
+                    let joined = vendor::join(id, own, endpoint.size());
+                    let mut vendor = joined.map_err(|cause| failure(context, cause))?;
+                    wait(context, call.spec.signature, || vendor.is_ready()).map(|()| vendor)
+                })?;
                 Ok(Some(Self { vendor, schedules: HashMap::new() }))
             }
             (Some((rank, cause)), _) if endpoint.group().settings.vendor == VendorChoice::Nccl => {
@@ -50,42 +53,44 @@ impl VendorRoute {
         let (endpoint, collective) = (call.endpoint, call.spec.collective);
         let derive = || Schedule::new(collective, Reducers::All, endpoint.size(), endpoint.rank());
         let schedule = self.schedules.entry(collective).or_insert_with(derive);
-        let mut run = VendorCall {
-            call,
-            driver,
-            vendor: &mut *self.vendor,
-            ranges: ChunkRanges::new(call.spec.cut, schedule.chunks),
-            input: pinned[0].address,
-            output: pinned[1].address,
-        };
-        match run.native() {
-            Some(native) => run.run_native(native),
-            None => run.run_schedule(schedule),
-        }
+        endpoint.execute_elsewhere(call.spec.signature, |context| {
+            let mut run = VendorCall {
+                call,
+                context,
+                driver,
+                vendor: &mut *self.vendor,
+                ranges: ChunkRanges::new(call.spec.cut, schedule.chunks),
+                input: pinned[0].address,
+                output: pinned[1].address,
+            };
+            match run.native() {
+                Some(native) => run.run_native(native),
+                None => run.run_schedule(schedule),
+            }
+        })
     }
 }
 
-/// The library's work belongs to the rank's last call.
-fn context(endpoint: &Endpoint) -> WaitContext<'_> {
-    endpoint.wait_context(Some(endpoint.calls()))
+fn failure(context: WaitContext, cause: String) -> CollectiveError {
+    let action = format!("use NCCL on {} (BURN_CCL_VENDOR=off avoids it)", context.rank);
+    context.root_cause(None, CollectiveError::library(action, cause))
 }
 
-fn failure(endpoint: &Endpoint, cause: String) -> CollectiveError {
-    let action = format!("use NCCL on {} (BURN_CCL_VENDOR=off avoids it)", endpoint.rank());
-    endpoint.fail(context(endpoint).root_cause(None, CollectiveError::library(action, cause)))
-}
-
-fn wait(call: &DeviceCall, mut is_done: impl FnMut() -> Result<bool, String>) -> Result<()> {
-    let endpoint = call.endpoint;
-    let mut poller = Poller::new(context(endpoint), call.spec.signature);
-    while !is_done().map_err(|cause| failure(endpoint, cause))? {
-        poller.pause(None).map_err(|error| endpoint.fail(error))?;
+fn wait(
+    context: WaitContext,
+    signature: Signature,
+    mut is_done: impl FnMut() -> Result<bool, String>,
+) -> Result<()> {
+    let mut poller = Poller::new(context, signature);
+    while !is_done().map_err(|cause| failure(context, cause))? {
+        poller.pause(None)?;
     }
     Ok(())
 }
 
 struct VendorCall<'a> {
     call: &'a DeviceCall<'a>,
+    context: WaitContext<'a>,
     driver: &'a Driver,
     vendor: &'a mut dyn Vendor,
     ranges: ChunkRanges,
@@ -201,13 +206,13 @@ impl VendorCall<'_> {
 
     /// Runs `operations` to their end.
     fn submit(&mut self, operations: &[Operation]) -> Result<()> {
-        let Self { call, driver, vendor, .. } = self;
+        let Self { call, context, driver, vendor, .. } = self;
         // SAFETY: the callers hold the buffers until this returns, and by then the operations have
         // ended or been aborted.
         let started = unsafe { vendor.start(operations, driver.stream().cast()) };
-        let outcome = started.map_err(|cause| failure(call.endpoint, cause)).and_then(|()| {
+        let outcome = started.map_err(|cause| failure(*context, cause)).and_then(|()| {
             let is_idle = || driver.is_idle().map_err(|error| error.to_string());
-            wait(call, || Ok(vendor.is_ready()? && is_idle()?))
+            wait(*context, call.spec.signature, || Ok(vendor.is_ready()? && is_idle()?))
         });
         outcome.inspect_err(|_| vendor.abort())
     }
