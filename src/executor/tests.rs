@@ -98,8 +98,8 @@ fn envelope() -> Envelope {
 /// The neighbour's view of a host's memory, then the rank's.
 fn host() -> [Arc<Segment>; 2] {
     let file = MemoryFile::create().unwrap();
-    let seats = vec![(NEIGHBOUR, 1), (OWN, 2)];
-    let map = |own| Segment::shared(file.handle().unwrap(), seats.clone(), own, BYTES, 1).unwrap();
+    let ranks = vec![(NEIGHBOUR, 1), (OWN, 2)];
+    let map = |own| Segment::shared(file.handle().unwrap(), ranks.clone(), own, BYTES, 1).unwrap();
     [NEIGHBOUR, OWN].map(map).map(Arc::new)
 }
 
@@ -123,8 +123,8 @@ fn run(
     let (sources, destinations) = (sources.into(), destinations.into());
     let step = Step { span: Span::chunk(0), sources, destinations, completes: false };
     let plan = Plan::new(1, 1, vec![step]);
-    let seat = Location { machine: 0, host: 0, process: 0, crowded: false };
-    let geometry = Geometry::new(&Topology::new(vec![seat; 3]), &plan, BYTES);
+    let location = Location { machine: 0, host: 0, process: 0, crowded: false };
+    let geometry = Geometry::new(&Topology::new(vec![location; 3]), &plan, BYTES);
     let program = Program::new(plan, "one step".into(), geometry, false);
 
     let (input, mut output) = (vec![INPUT; BYTES], vec![OUTPUT; BYTES]);

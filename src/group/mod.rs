@@ -3,7 +3,7 @@
 //! | Files | Job |
 //! |---|---|
 //! | [`bootstrap`], [`join`], [`placement`], [`form`] | From a process to a group |
-//! | [`split`], [`shrink`], [`election`] | From a group to the next |
+//! | [`mod@split`], [`mod@shrink`], [`election`] | From a group to the next |
 //! | [`gathering`] | The threads of a process meet, and one acts for all |
 //! | [`state`], [`endpoint`] | What a process holds of a group, and what a rank does |
 //! | [`control`], [`values`], [`messages`] | The calls that these and the upper layers build on |

@@ -134,14 +134,3 @@ pub(crate) fn usable_cores() -> Vec<u64> {
     let word = |word| (0..64).map(|bit| u64::from(set.is_set(word * 64 + bit)) << bit).sum();
     (0..rustix::thread::CpuSet::MAX_CPU / 64).map(word).collect()
 }
-
-/// Moves this thread to another of its cores, and leaves it as free to move as it was.
-pub(crate) fn change_core() {
-    use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
-    let Ok(allowed) = sched_getaffinity(None) else { return };
-    let (mut others, core) = (allowed, sched_getcpu());
-    if core < rustix::thread::CpuSet::MAX_CPU {
-        others.unset(core);
-        let _ = sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed));
-    }
-}

@@ -77,5 +77,3 @@ pub(crate) fn usable_cores() -> Vec<u64> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     (0..cores).step_by(64).map(|first| u64::MAX >> 64usize.saturating_sub(cores - first)).collect()
 }
-
-pub(crate) fn change_core() {}
