@@ -28,7 +28,7 @@ struct Connection {
     filled: usize,
     payload: *mut u8,
     inbox: Vec<u8>,
-    /// Whether the last look for a message failed.
+    /// Whether the last poll for a message failed.
     is_awaited: bool,
 }
 

@@ -13,7 +13,7 @@ use crate::error::{CollectiveError, Result};
 use crate::global::{Connector, Secret};
 use crate::health::Health;
 use crate::link::largest_message;
-use crate::local::{MemoryFile, Neighbourhood, Segment, usable_cores};
+use crate::local::{HostId, MemoryFile, Segment, usable_cores};
 use crate::rank::Rank;
 use crate::strategies::{Topology, TuningTable};
 
@@ -85,7 +85,7 @@ pub fn join(
         info: NodeInfo {
             process,
             address,
-            neighbourhood: Neighbourhood::of_this_process(),
+            host_id: HostId::of_this_process(),
             label: settings.host.clone(),
             memory: file.as_ref().and_then(|file| file.handle().ok()),
             cores: usable_cores(),

@@ -26,19 +26,19 @@ impl NodeMap {
     pub fn new(nodes: &[RosterEntry]) -> Self {
         let hosts = first_with_same_key(nodes, |info| {
             info.memory?;
-            Some((info.neighbourhood.clone()?, info.label.clone()))
+            Some((info.host_id.clone()?, info.label.clone()))
         });
         let machines = first_with_same_key(nodes, |info| {
-            let address = info.neighbourhood.is_none().then(|| info.address.ip());
-            Some((info.neighbourhood.clone(), address, info.label.clone()))
+            let address = info.host_id.is_none().then(|| info.address.ip());
+            Some((info.host_id.clone(), address, info.label.clone()))
         });
         let cores = cores_per_rank(nodes);
-        let wishes = nodes
+        let requested = nodes
             .iter()
             .zip(&cores)
             .map(|(node, cores)| node.info.connections.unwrap_or((cores / 2).min(USUAL_CHANNELS)));
         let is_one_host = hosts.iter().all(|&host| host == 0);
-        let channels = if is_one_host { 1 } else { wishes.min().unwrap_or(1) };
+        let channels = if is_one_host { 1 } else { requested.min().unwrap_or(1) };
         Self { hosts, machines, cores, channels: channels.clamp(1, MAX_CHANNELS) }
     }
 
@@ -73,7 +73,7 @@ fn first_with_same_key<Key: Eq + Hash>(
 }
 
 fn cores_per_rank(nodes: &[RosterEntry]) -> Vec<usize> {
-    let machine = |info: &NodeInfo| match &info.neighbourhood {
+    let machine = |info: &NodeInfo| match &info.host_id {
         Some(near) => near.machine.clone(),
         None => info.address.ip().to_string(),
     };

@@ -45,11 +45,11 @@ fn split_with(
     settings: Settings,
 ) -> Result<Arc<Endpoint>> {
     let (group, own, signature) = (parent.group(), parent.rank(), Signature::new(Purpose::Split));
-    let wishes = values::all_gather(parent, signature, &(color, key))?;
+    let requested = values::all_gather(parent, signature, &(color, key))?;
     // The parent's ranks, in the order of the subgroup.
     let mut ranks: Vec<_> =
-        Rank::all(parent.size()).filter(|rank| wishes[rank.index()].0 == color).collect();
-    ranks.sort_by_key(|rank| wishes[rank.index()].1);
+        Rank::all(parent.size()).filter(|rank| requested[rank.index()].0 == color).collect();
+    ranks.sort_by_key(|rank| requested[rank.index()].1);
     let position = ranks.iter().position(|&rank| rank == own);
     let new_rank =
         Rank::new(position.ok_or_else(|| parent.invalid("its color came back changed"))?);

@@ -44,7 +44,7 @@ impl PooledBuffer {
 
 fn fresh(bytes: usize) -> io::Result<MmapMut> {
     let map = MmapMut::map_anon(bytes)?;
-    // Only a wish: large pages take far fewer faults.
+    // Only a hint: large pages take far fewer faults.
     #[cfg(target_os = "linux")]
     let _ = map.advise(memmap2::Advice::HugePage);
     Ok(map)

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{CollectiveError, Result};
 use crate::global::secret::random;
 use crate::health::{Notice, WireError};
-use crate::local::{FileHandle, Neighbourhood};
+use crate::local::{FileHandle, HostId};
 use crate::rank::Rank;
 use crate::strategies::TuningTable;
 
@@ -72,8 +72,8 @@ pub(crate) struct NodeInfo {
     pub process: ProcessId,
     /// For data connections.
     pub address: SocketAddr,
-    pub neighbourhood: Option<Neighbourhood>,
-    /// Nodes with different labels are on different hosts, whatever their neighbourhood.
+    pub host_id: Option<HostId>,
+    /// Nodes with different labels are on different hosts, whatever their `host_id`.
     pub label: String,
     /// The file that the node offers its host, if it can share memory.
     pub memory: Option<FileHandle>,

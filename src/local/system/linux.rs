@@ -17,12 +17,12 @@ use super::FileHandle;
 
 /// Identifies the machine, and the namespaces and user within which processes can share memory.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Neighbourhood {
+pub(crate) struct HostId {
     pub machine: String,
     scope: (u64, u64, u32),
 }
 
-impl Neighbourhood {
+impl HostId {
     /// Host names will not do: containers may share one, and one machine may have several.
     pub fn of_this_process() -> Option<Self> {
         let namespace = |kind| Some(fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino());

@@ -11,12 +11,12 @@ use super::FileHandle;
 
 /// Has Linux's fields, since a group may mix systems.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Neighbourhood {
+pub(crate) struct HostId {
     pub machine: String,
     scope: (u64, u64, u32),
 }
 
-impl Neighbourhood {
+impl HostId {
     pub fn of_this_process() -> Option<Self> {
         None
     }
