@@ -44,6 +44,30 @@ struct Inbox {
     status: Mutex<Option<Vec<u8>>>,
 }
 
+impl Inbox {
+    /// In a group of `size`.
+    fn serve(&self, mut stream: SecureStream, greeting: Greeting, size: usize) {
+        let Greeting::Data { key, encrypted } = greeting else {
+            let status = self.status.lock().clone();
+            return drop(stream.writer.send(&status));
+        };
+        let is_valid = key.from.max(key.to).index() < size
+            && match key.queue {
+                Queue::Collectives(channel) => usize::from(channel) < MAX_CHANNELS,
+                Queue::Messages => true,
+            };
+        // Held while answering, so that the connection is here by the time that its dialler goes on.
+        let mut connections = self.connections.lock();
+        if !is_valid || connections.contains_key(&key) {
+            return;
+        }
+        if stream.writer.send(&()).and_then(|()| prepare(&mut stream, encrypted)).is_ok() {
+            connections.insert(key, Some(stream));
+            self.arrived.notify_all();
+        }
+    }
+}
+
 pub(crate) struct Connector {
     /// Of every rank's process.
     addresses: Vec<SocketAddr>,
@@ -66,31 +90,8 @@ impl Connector {
     ) -> io::Result<Self> {
         let inbox = Arc::new(Inbox::default());
         let (shared, size) = (inbox.clone(), addresses.len());
-        let acceptor = Acceptor::start(
-            listener,
-            secret.clone(),
-            move |mut stream: SecureStream, greeting: Greeting| {
-                let Greeting::Data { key, encrypted } = greeting else {
-                    let status = shared.status.lock().clone();
-                    return drop(stream.writer.send(&status));
-                };
-                // The lock makes the connection visible to its rank before the dialling rank can go on.
-                let mut connections = shared.connections.lock();
-                let is_new = key.from.max(key.to).index() < size
-                    && !matches!(key.queue, Queue::Collectives(channel) if usize::from(channel) >= MAX_CHANNELS)
-                    && !connections.contains_key(&key);
-                if is_new
-                    && stream
-                        .writer
-                        .send(&())
-                        .and_then(|()| prepare(&mut stream, encrypted))
-                        .is_ok()
-                {
-                    connections.insert(key, Some(stream));
-                    shared.arrived.notify_all();
-                }
-            },
-        )?;
+        let serve = move |stream, greeting| shared.serve(stream, greeting, size);
+        let acceptor = Acceptor::start(listener, secret.clone(), serve)?;
         Ok(Self {
             addresses,
             secret,

@@ -28,7 +28,7 @@ pub(crate) enum NodeStatus {
 pub(crate) struct Proposal {
     pub attempt: u64,
     pub nodes: Vec<usize>,
-    /// Of the leader's own orchestrator, if the job's meeting point is no more.
+    /// Of the leader's own orchestrator, if the job's meeting point is gone.
     pub port: Option<u16>,
 }
 

@@ -88,7 +88,7 @@ impl<T: BorrowMut<FlexTensor>> HostTensor<T> {
         }
     }
 
-    /// Writes to new memory if another tensor shares this one's, which buffers a copy.
+    /// Writes to new memory if another tensor shares this one's, which saves a copy.
     pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
         let (data_type, shape) = (self.data_type, self.tensor.borrow().layout().shape().clone());
         let is_worth_it = !self.tensor.borrow().is_unique() && self.length() >= SMALLEST_POOLED;

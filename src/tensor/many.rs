@@ -21,7 +21,8 @@ pub fn all_reduce<const D: usize, K: Basic>(
     tensors: Vec<Tensor<D, K>>,
     op: ReduceOperation,
 ) -> Result<Vec<Tensor<D, K>>> {
-    // Tensors are large enough that moving hundreds of them about would take most of the time.
+    // Flex tensors are borrowed in place: their structs are large, and moving hundreds of them would
+    // take longer than the call.
     let mut tensors: Vec<_> = tensors.into_iter().map(Tensor::into_dispatch).collect();
     if let Some(flex) = tensors.iter_mut().map(flex_within).collect::<Option<Vec<_>>>() {
         let hosts = flex.into_iter().map(|flex| HostTensor::new(flex, comm));

@@ -133,7 +133,7 @@ impl Meeting {
         self.participants.iter().filter_map(|participant| participant.request.launcher_rank)
     }
 
-    /// The same of the processes for which this is their first group.
+    /// The launcher's numbers of the processes for which this is their first group.
     pub fn new_launcher_ranks(&self) -> impl Iterator<Item = usize> {
         let new = self.participants.iter().filter(|participant| {
             matches!(participant.request.kind, JoinKind::Founder | JoinKind::Elastic)

@@ -106,7 +106,7 @@ impl PendingNode {
             bounds =
                 (bounds.0.max(lead(theirs, SystemTime::now())), bounds.1.min(lead(theirs, asked)));
         }
-        // Clocks that may agree, as those of one host do, are taken to.
+        // If the clocks could be equal, as those of one host are, assume that they are.
         Ok(if (bounds.0..=bounds.1).contains(&0) { 0 } else { bounds.0.midpoint(bounds.1) })
     }
 

@@ -91,7 +91,7 @@ impl Orchestrator {
         let weak = Arc::downgrade(&shared);
         let acceptor =
             Acceptor::start(listener, secret, move |mut stream: SecureStream, request| {
-                // A client that is dropped here calls again.
+                // A client that is dropped here dials again.
                 let _ = Weak::upgrade(&weak).map(|shared| match request {
                     Greeting::Join(request) => shared.serve(stream, *request),
                     Greeting::Status => stream.writer.send(&shared.status()),

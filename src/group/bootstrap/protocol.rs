@@ -1,7 +1,7 @@
 //! The messages between a process and the orchestrator.
 //!
-//! A process asks to join, gets the roster once all have, says whether it could map its host's memory,
-//! and is told to start once all have said. From then on both sides send only notices.
+//! A process asks to join, gets the roster once all have, says whether it could map its host's
+//! memory, and is told to start once all have said. From then on both sides send only notices.
 
 use std::net::SocketAddr;
 use std::sync::OnceLock;
