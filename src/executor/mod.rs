@@ -2,6 +2,7 @@
 
 mod buffers;
 mod call;
+mod channels;
 mod crowding;
 mod geometry;
 mod links;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 pub(crate) use self::buffers::{Buffers, Piece};
 pub(crate) use self::call::{Blocks, Call, CallSpec, Cut};
+pub(crate) use self::channels::Channels;
 use self::geometry::Geometry;
 pub(crate) use self::links::Links;
 use self::program::Program;

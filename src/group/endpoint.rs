@@ -1,22 +1,23 @@
 //! One rank: its work queues, and the one way from a call to the executor and to a failure.
 
 use std::sync::{Arc, OnceLock};
-use std::thread;
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use super::panics::{self, PanicListener, PanicTracker};
 use super::state::{Group, LocalRank, Traffic};
 use crate::error::{CollectiveError, Result};
-use crate::executor::{Call, Executor, Run, RunOptions, WaitContext, WorkQueue, complete};
+use crate::executor::{
+    Call, Channels, Executor, Run, RunOptions, WaitContext, WorkQueue, complete,
+};
 use crate::health::{CallNumber, Notice, Recorder};
 use crate::rank::Rank;
 use crate::signature::Signature;
 use crate::strategies::{Choice, Topology};
 use crate::trace::{Event, Meter, Track};
 
-/// Below this, starting the other channels takes longer than they save. Measured on loopback.
+/// Below this, waking the other channels takes longer than they save. Measured on loopback.
 const SMALLEST_STRIPED: usize = 512 << 10;
 
 /// The rank leaves its group when this is dropped.
@@ -25,8 +26,8 @@ pub struct Endpoint {
     /// The rank's position among those of its process.
     thread: usize,
     collectives: WorkQueue,
-    /// The executors of channels 1 and up. Locked only while `collectives` is.
-    channels: Mutex<Vec<Executor>>,
+    /// Started by the first call that needs them, and used only while `collectives` is locked.
+    channels: OnceLock<Channels>,
     /// To each rank, then from each rank.
     messages: Vec<OnceLock<Box<WorkQueue>>>,
     /// Set by the first call that fails. The links are then in no state for another.
@@ -49,7 +50,7 @@ impl Endpoint {
             rank,
             thread,
             collectives: WorkQueue::new(group.executor(rank, Traffic::Collectives(0))),
-            channels: Mutex::default(),
+            channels: OnceLock::new(),
             messages: (0..2 * group.topology.size()).map(|_| OnceLock::new()).collect(),
             failure: OnceLock::new(),
             panics: PanicTracker::new(this.clone()),
@@ -198,8 +199,7 @@ impl Endpoint {
         self.complete(&mut [executor.start(call, options)], context, Track::Channel(0))
     }
 
-    /// Deals a large call's rounds out over all channels, each with a thread. One core cannot fill a
-    /// fast link, least of all with encryption, and one connection's window cannot fill a long one.
+    /// Deals a large call's rounds out over all channels.
     fn execute_striped(
         &self,
         first: &mut Executor,
@@ -208,36 +208,22 @@ impl Endpoint {
         context: &WaitContext,
     ) -> Result<()> {
         let count = self.topology().channels();
-        let mut others = self.channels.lock();
-        for channel in others.len() + 1..count {
-            others.push(self.group.executor(self.rank, Traffic::Collectives(channel)));
-        }
-        // The group hears of a failure at once, since the other channels may be waiting in vain.
-        let fail = |error| self.fail_from(options.number, error);
-        let run = |executor: &mut Executor, channel| {
+        let channels = match self.channels.get() {
+            Some(channels) => channels,
+            None => {
+                let executor =
+                    |channel| self.group.executor(self.rank, Traffic::Collectives(channel));
+                let started = Channels::start((1..count).map(executor))?;
+                self.channels.get_or_init(|| started)
+            }
+        };
+        channels.run(first, &|executor, channel| {
             let call = call.spec.on(call.buffers.share(None));
             let options = RunOptions { stripe: Some((channel, count)), ..options };
-            let outcome = self.complete(
-                &mut [executor.start(&call, options)],
-                context,
-                Track::Channel(channel),
-            );
-            outcome.map_err(fail)
-        };
-        thread::scope(|scope| {
-            let mut threads = Vec::new();
-            for (executor, channel) in others.iter_mut().zip(1..) {
-                let builder = thread::Builder::new().name("burn-ccl channel".into());
-                let thread = builder.spawn_scoped(scope, move || run(executor, channel));
-                threads.push(
-                    thread
-                        .map_err(|error| fail(CollectiveError::system("start a thread", error)))?,
-                );
-            }
-            run(first, 0)?;
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().expect("a channel has panicked"))
+            let runs = &mut [executor.start(&call, options)];
+            // The group hears of a failure at once, since the other channels may be waiting in vain.
+            self.complete(runs, context, Track::Channel(channel))
+                .map_err(|error| self.fail_from(options.number, error))
         })
     }
 
