@@ -84,7 +84,8 @@ pub fn start<T: Send + 'static>(
     });
     let no_thread =
         |error| endpoint.fail_later_calls(CollectiveError::system("start a thread", error));
-    match traffic.and_then(|traffic| endpoint.queue(traffic).submit(job).map_err(no_thread)) {
+    let submit = |traffic| endpoint.queue(traffic).submit(job).map_err(no_thread);
+    match endpoint.check_process().and(traffic).and_then(submit) {
         Ok(()) => handle,
         Err(error) => {
             let (promise, handle) = Promise::new();

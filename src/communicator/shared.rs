@@ -19,6 +19,7 @@ pub struct SharedSlice<T> {
 
 impl<T: Element> SharedSlice<T> {
     pub(super) fn new(endpoint: &Endpoint, length: usize) -> Result<Self> {
+        endpoint.check_process()?;
         endpoint.check_usable()?;
         let (host, bytes) = (endpoint.group().host.as_ref(), length.saturating_mul(size_of::<T>()));
         let allocation = Allocation::new(host, bytes).map_err(|error| {

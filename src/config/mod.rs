@@ -211,6 +211,7 @@ impl CollectiveConfig {
     /// Without them the others are told of less. A thread that panics while it only borrows its
     /// rank, and a killed process whose forked child lives on, look busy until the timeout. A
     /// process that exits without dropping its ranks counts as lost, and loses the end of its trace.
+    /// And calls in a forked child are not refused, but taken for its parent's.
     pub fn with_process_hooks(self, installs_hooks: bool) -> Self {
         Self { installs_hooks: Some(installs_hooks), ..self }
     }

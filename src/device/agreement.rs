@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::error::Result;
 use crate::executor::Poller;
-use crate::group::{Endpoint, Traffic, control};
+use crate::group::{Endpoint, control};
 use crate::health::{BallotResult, CallNumber, Notice};
 use crate::signature::Signature;
 
@@ -52,7 +52,7 @@ impl Agreement {
     /// To be called before each call on host memory.
     #[inline]
     pub fn announce_host(&self, endpoint: &Endpoint, signature: Signature) -> Result<()> {
-        if self.announces(endpoint) {
+        if self.announces(endpoint)? {
             control::all_gather(endpoint, signature.announcing_locations(), HOST)?;
         }
         Ok(())
@@ -66,7 +66,7 @@ impl Agreement {
         signature: Signature,
         own: DeviceId,
     ) -> Result<Option<Vec<DeviceId>>> {
-        if !self.announces(endpoint) && !self.hold_ballot(endpoint, signature)? {
+        if !self.announces(endpoint)? && !self.hold_ballot(endpoint, signature)? {
             return Ok(None);
         }
         let all = control::all_gather(endpoint, signature.announcing_locations(), own)?;
@@ -74,10 +74,10 @@ impl Agreement {
     }
 
     #[inline]
-    fn announces(&self, endpoint: &Endpoint) -> bool {
+    fn announces(&self, endpoint: &Endpoint) -> Result<bool> {
         // A call in the background comes first, and may be the one that ends the silence.
-        endpoint.queue(Traffic::Collectives(0)).flush();
-        self.announces.load(Relaxed)
+        endpoint.flush()?;
+        Ok(self.announces.load(Relaxed))
     }
 
     /// Returns whether the group announces from this call on.

@@ -1,11 +1,21 @@
-//! Keeps a forked child from holding our sockets open, which would hide its parent's death.
+//! Keeps a forked child from holding our sockets open, which would hide its parent's death, and
+//! lets it know that it is a child.
 
 use std::ops::Deref;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rustix::fd::AsFd;
 
-/// Installs the fork handlers, once. Without them, [`Uninherited`] has no effect.
-pub(crate) fn close_sockets_in_children() {
+static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
+
+/// One more in a child than in its parent. Unlike the process id, it takes no system call.
+#[inline]
+pub(crate) fn fork_depth() -> u32 {
+    FORK_DEPTH.load(Relaxed)
+}
+
+/// Without the handlers, [`Uninherited`] has no effect and [`fork_depth`] never changes.
+pub(crate) fn install_fork_handlers() {
     #[cfg(unix)]
     unix::install();
 }
@@ -81,6 +91,7 @@ mod unix {
 
     /// Points each descriptor at `/dev/null`. Closing it here would let its owner close it twice.
     extern "C" fn in_child() {
+        super::FORK_DEPTH.fetch_add(1, super::Relaxed);
         let Ok(Some(sockets)) = HELD.try_with(Cell::take) else { return };
         // SAFETY: these calls are allowed after a fork, and touch only descriptors of ours.
         unsafe {

@@ -12,6 +12,6 @@ pub(crate) mod stream;
 mod tcp;
 
 pub(crate) use connector::Connector;
-pub(crate) use fork::close_sockets_in_children;
+pub(crate) use fork::{fork_depth, install_fork_handlers};
 pub use secret::Secret;
 pub(crate) use tcp::TcpLink;

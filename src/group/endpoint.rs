@@ -11,6 +11,7 @@ use crate::error::{CollectiveError, Result};
 use crate::executor::{
     Call, Channels, Executor, Run, RunOptions, WaitContext, WorkQueue, complete,
 };
+use crate::global::fork_depth;
 use crate::health::{CallNumber, Notice, Recorder};
 use crate::rank::Rank;
 use crate::signature::Signature;
@@ -32,6 +33,8 @@ pub struct Endpoint {
     messages: Vec<OnceLock<Box<WorkQueue>>>,
     /// Set by the first call that fails. The links are then in no state for another.
     failure: OnceLock<CollectiveError>,
+    /// That of the process which made this.
+    fork_depth: u32,
     panics: PanicTracker,
     meter: Meter,
     group: Arc<Group>,
@@ -53,6 +56,7 @@ impl Endpoint {
             channels: OnceLock::new(),
             messages: (0..2 * group.topology.size()).map(|_| OnceLock::new()).collect(),
             failure: OnceLock::new(),
+            fork_depth: fork_depth(),
             panics: PanicTracker::new(this.clone()),
             meter,
             group,
@@ -107,10 +111,17 @@ impl Endpoint {
         self.messages[index].get_or_init(create)
     }
 
+    /// Waits for the collectives that have been started in the background.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.check_process().map(|()| self.collectives.flush())
+    }
+
     /// The executor for `traffic`, once earlier calls have ended, unless one of them has failed.
     #[inline(always)]
     pub(super) fn enter(&self, traffic: Traffic) -> Result<MutexGuard<'_, Executor>> {
         self.note_use();
+        self.check_process()?;
         let executor = self.queue(traffic).lock();
         self.check_usable().map(|()| executor)
     }
@@ -259,6 +270,17 @@ impl Endpoint {
 
 /// Failing the group. Each method returns this rank's first error, which may be an earlier one.
 impl Endpoint {
+    /// Refuses a forked child, which shares its parent's links and would be taken for it. This does
+    /// not fail the group, and must come before any wait: the child lacks the parent's threads.
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if fork_depth() != self.fork_depth {
+            let reason = "a forked child cannot use its parent's communicator".into();
+            return Err(CollectiveError::InvalidCall { rank: self.rank.index(), reason });
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn check_usable(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
@@ -284,6 +306,9 @@ impl Endpoint {
 
     /// Lets the collectives that have been started end, and fails all later ones.
     pub(crate) fn fail(&self, error: CollectiveError) -> CollectiveError {
+        if let Err(error) = self.check_process() {
+            return error;
+        }
         drop(self.collectives.lock());
         self.fail_later_calls(error)
     }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Panic hook | A thread that panics fails its rank, even one that it only borrowed |
 //! | Exit handler | A rank whose process exits has finished, and is not lost. Its trace is whole |
-//! | Fork handlers | A killed process is noticed, whatever children it leaves |
+//! | Fork handlers | A killed process is noticed, whatever children it leaves. A child's calls are refused |
 
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::panics;
 use super::state::Group;
-use crate::global::close_sockets_in_children;
+use crate::global::install_fork_handlers;
 
 /// Each with the process that formed it, since a forked child must not speak for its parent.
 static GROUPS: Mutex<Vec<(u32, Weak<Group>)>> = Mutex::new(Vec::new());
@@ -24,7 +24,7 @@ pub fn install() {
         // SAFETY: the handler is a plain function that does not unwind.
         unsafe { libc::atexit(at_exit) };
         panics::install_hook();
-        close_sockets_in_children();
+        install_fork_handlers();
     });
 }
 

@@ -9,7 +9,7 @@ use crate::collective::Collective;
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Buffers, CallSpec, Cut, Executor, Links, RunOptions, WaitContext, complete};
-use crate::global::{TcpLink, close_sockets_in_children};
+use crate::global::{TcpLink, install_fork_handlers};
 use crate::health::Notice;
 use crate::link::{Envelope, Queue, largest_message};
 use crate::rank::Rank;
@@ -23,7 +23,7 @@ use crate::strategies::{Algorithm, Choice};
 pub fn serve_aggregation(config: &CollectiveConfig) -> Result<()> {
     let settings = config.settings()?;
     if settings.installs_hooks {
-        close_sockets_in_children();
+        install_fork_handlers();
     }
     let options = JoinOptions {
         kind: JoinKind::Server,

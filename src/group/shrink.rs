@@ -47,6 +47,7 @@ pub(crate) fn admit(old: &Endpoint) -> Result<Option<Arc<Endpoint>>> {
 }
 
 fn replace(old: &Endpoint, admits: bool) -> Result<Arc<Endpoint>> {
+    old.check_process()?;
     let (group, own) = (old.group(), old.rank());
     // Those still in a call come out of it with this error, unless there is an earlier one.
     let cause = old.fail(CollectiveError::Finished { rank: own.index(), calls: old.calls() });

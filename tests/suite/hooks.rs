@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{CollectiveConfig, Communicator};
 
 use crate::commands::{Running, start_rank};
@@ -35,26 +36,68 @@ fn child() {
         }
         Ok("fork") => {
             let _comm = Communicator::from_env().unwrap();
-            eprintln!("the child has sockets: {}", sockets_of_a_forked_child() > 0);
+            eprintln!("the child has sockets: {}", in_forked_child(count_sockets) > 0);
         }
+        Ok("calls in a child") => calls_in_a_child_are_refused(),
         _ => {}
     }
 }
 
-fn sockets_of_a_forked_child() -> i32 {
-    // SAFETY: the child makes only system calls, and exits with the count.
+fn calls_in_a_child_are_refused() {
+    let comm = Communicator::from_env().unwrap();
+    comm.start(Communicator::barrier).wait().unwrap();
+    if comm.rank() == 1 {
+        let refusals = in_forked_child(|| {
+            let outcomes = [
+                comm.all_reduce(&mut [100_u8], Sum),
+                comm.send_slice(&[100_u8], 0),
+                comm.start(Communicator::barrier).wait(),
+                comm.shared_slice::<u8>(1).map(drop),
+                comm.shrink().map(drop),
+            ];
+            let errors = outcomes.into_iter().filter_map(Result::err);
+            errors.filter(|error| error.to_string().contains("forked child")).count()
+        });
+        assert_eq!(refusals, 5);
+    }
+    let mut sum = [1_u8];
+    comm.all_reduce(&mut sum, Sum).unwrap();
+    assert_eq!(sum, [2]);
+}
+
+fn count_sockets() -> usize {
+    // SAFETY: zeros are a valid `stat`, and the call only fills it in.
+    let is_socket = |&fd: &i32| unsafe {
+        let mut status: libc::stat = std::mem::zeroed();
+        libc::fstat(fd, &mut status) == 0 && status.st_mode & libc::S_IFMT == libc::S_IFSOCK
+    };
+    (3..200).filter(is_socket).count()
+}
+
+fn in_forked_child(count: impl FnOnce() -> usize) -> i32 {
+    // SAFETY: the child exits with the count, or is ended by the alarm.
     unsafe {
         let child = libc::fork();
         if child == 0 {
-            let mut status: libc::stat = std::mem::zeroed();
-            let mut is_socket = |fd| {
-                libc::fstat(fd, &mut status) == 0 && status.st_mode & libc::S_IFMT == libc::S_IFSOCK
-            };
-            libc::_exit((3..200).filter(|&fd| is_socket(fd)).count() as i32);
+            libc::alarm(10);
+            libc::_exit(count() as i32);
         }
         let mut status = 0;
         libc::waitpid(child, &mut status, 0);
+        assert!(libc::WIFEXITED(status));
         libc::WEXITSTATUS(status)
+    }
+}
+
+#[test]
+fn a_forked_child_cannot_speak_for_its_parent() {
+    for link in ["auto", "tcp"] {
+        let address = free_address();
+        let command = || test_command("hooks::child", "calls in a child");
+        let mut ranks = [0, 1].map(|rank| start_rank(command(), rank, 2, &address, link));
+        for (code, errors) in ranks.iter_mut().map(Running::finish) {
+            assert_eq!(code, Some(0), "{link}: {errors}");
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::staged::{self, Pace};
 use crate::device::agreement::{Agreement, DeviceId};
 use crate::error::Result;
 use crate::executor::CallSpec;
-use crate::group::{Endpoint, Traffic};
+use crate::group::Endpoint;
 use crate::signature::Signature;
 
 /// What one rank's routes keep from call to call.
@@ -33,7 +33,7 @@ impl Routes {
             return staged::run(call, Pace::AtOnce);
         }
         // Calls in the background come first, and need the locks that are taken below.
-        endpoint.queue(Traffic::Collectives(0)).flush();
+        endpoint.flush()?;
         let prepared = self.cuda.lock().prepare(call)?;
         let id = buffers.device.to_id();
         let runtime = u32::from(id.type_id) + 1;

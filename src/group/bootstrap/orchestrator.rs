@@ -15,8 +15,8 @@ use super::protocol::{Greeting, JoinRequest, ProcessId, ToNode, ToOrchestrator};
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
 use crate::global::acceptor::{Acceptor, listening_ip};
-use crate::global::close_sockets_in_children;
 use crate::global::handshake;
+use crate::global::install_fork_handlers;
 use crate::global::secret::Secret;
 use crate::global::stream::{SecureStream, Writer};
 use crate::health::{Activity, GRACE, Notice};
@@ -62,7 +62,7 @@ impl Orchestrator {
     /// `BURN_CCL_HOOKS` is `off`.
     pub fn start(address: impl ToSocketAddrs + fmt::Display, secret: Secret) -> Result<Self> {
         if CollectiveConfig::default().installs_hooks()? {
-            close_sockets_in_children();
+            install_fork_handlers();
         }
         Self::listen(address, secret)
     }
