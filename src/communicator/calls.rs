@@ -12,7 +12,7 @@ use super::shared::SharedSlice;
 use super::tuner::{self, Finding};
 use super::{Communicator, messages, whole};
 use crate::collective::Collective;
-use crate::element::{Element, ReduceOperation};
+use crate::element::{DataType, Element, ReduceOperation};
 use crate::error::Result;
 use crate::group::{Traffic, control, values};
 use crate::signature::{Purpose, Signature};
@@ -242,6 +242,33 @@ impl Communicator {
     {
         let receive = move |comm: &Self| comm.receive_slice(&mut values, from).map(|()| values);
         handle::start_receive(self, from, receive)
+    }
+
+    /// [`start_send_slice`](Self::start_send_slice) for untyped memory.
+    pub fn start_send_untyped<B>(&self, data_type: DataType, bytes: B, to: usize) -> Handle<B>
+    where
+        B: Deref<Target = [u8]> + Send + 'static,
+    {
+        handle::start_send(self, to, move |comm| {
+            let memory = Untyped::new(data_type, &bytes, &mut []);
+            comm.send_receive_untyped(memory, Some(to), None).map(|()| bytes)
+        })
+    }
+
+    /// [`start_receive_slice`](Self::start_receive_slice) for untyped memory.
+    pub fn start_receive_untyped<B>(
+        &self,
+        data_type: DataType,
+        mut bytes: B,
+        from: usize,
+    ) -> Handle<B>
+    where
+        B: DerefMut<Target = [u8]> + Send + 'static,
+    {
+        handle::start_receive(self, from, move |comm| {
+            let memory = Untyped::in_place(data_type, &mut bytes);
+            comm.send_receive_untyped(memory, None, Some(from)).map(|()| bytes)
+        })
     }
 
     /// Allocates `length` zeros in shared memory. This is not a collective call, and ranks may mix

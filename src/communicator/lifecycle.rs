@@ -105,8 +105,8 @@ impl Communicator {
     }
 
     /// Fails the group with [`Aborted`](CollectiveError::Aborted), and returns at once. Any thread
-    /// may call this, also while another is in a collective, a send or a receive on this rank, which
-    /// then ends too. It does not end a [`shrink`](Self::shrink).
+    /// may call this, also while another waits in a collective, a send or a receive on this rank,
+    /// which then ends too. It does not end a [`shrink`](Self::shrink).
     ///
     /// Collectives that this rank has completed still succeed on the others. If it has failed before,
     /// that error stands. The group's subgroups and parent go on. `reason` is cut off at 64 KiB.

@@ -102,6 +102,20 @@ fn messages_meet_typed_ones() {
 }
 
 #[test]
+fn large_sends_in_the_background_do_not_hold_up_receives() {
+    const BYTES: usize = 32 << 20;
+    for links in ALL_LINKS {
+        on_each(links, 2, |comm| {
+            let peer = 1 - comm.rank();
+            let send = comm.start_send_untyped(DataType::F32, vec![comm.rank() as u8; BYTES], peer);
+            let receive = comm.start_receive_untyped(DataType::F32, vec![9; BYTES], peer);
+            assert!(receive.wait().unwrap() == vec![peer as u8; BYTES]);
+            assert_eq!(send.wait().unwrap().len(), BYTES);
+        });
+    }
+}
+
+#[test]
 fn mistakes_are_errors_for_all() {
     type Mistake = fn(&Communicator, &mut [u8]) -> Result<()>;
     fn floats(bytes: &mut [u8]) -> Untyped<'_> {
