@@ -9,8 +9,9 @@ pub(crate) type Result<T, E = CollectiveError> = std::result::Result<T, E>;
 
 /// Why a group could not be formed, or a call could not be completed.
 ///
-/// A failed call fails the whole group: every rank gets the same error, and so does every later
-/// call. The output of the failed call holds unspecified values.
+/// A failed call fails the whole group: every rank gets the error, and so does every later call.
+/// Ranks that find faults at the same moment each keep their own. The output of the failed call
+/// holds unspecified values.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CollectiveError {

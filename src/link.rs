@@ -1,6 +1,7 @@
 //! What the executor asks of a link. A link lends memory, never blocks, and keeps each pair's
 //! messages in order.
 
+use std::io;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -88,6 +89,14 @@ pub(crate) enum LinkError {
     Unexpected(Envelope),
     /// The peer is gone, or sent something that no rank would.
     Broken(String),
+    /// This process lacks descriptors or memory for a connection, which is no fault of the peer's.
+    Exhausted(io::Error),
+}
+
+impl From<io::Error> for LinkError {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error.to_string())
+    }
 }
 
 pub(crate) type LinkResult<T> = Result<T, LinkError>;

@@ -52,6 +52,9 @@ impl WaitContext<'_> {
     pub(super) fn diagnose(&self, (peer, error): Failure, signature: Signature) -> CollectiveError {
         let suspicion = match error {
             LinkError::Broken(cause) => CollectiveError::Lost { rank: peer.index(), cause },
+            LinkError::Exhausted(error) => {
+                return CollectiveError::system(format!("connect {} to {peer}", self.rank), error);
+            }
             LinkError::Unexpected(theirs) => {
                 let differs = theirs.signature != signature;
                 let error = mismatch((self.rank, signature), (peer, theirs.signature));

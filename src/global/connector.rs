@@ -14,7 +14,7 @@ use super::acceptor::Acceptor;
 use super::handshake::{self, HandshakeError};
 use super::secret::Secret;
 use super::stream::SecureStream;
-use crate::link::{MAX_CHANNELS, Queue};
+use crate::link::{LinkError, LinkResult, MAX_CHANNELS, Queue};
 use crate::rank::Rank;
 
 /// What a data connection is for. `from` dials.
@@ -134,12 +134,13 @@ impl Connector {
         Ok(status.map_err(io::Error::other)?)
     }
 
-    pub(super) fn dial(&self, key: ConnectionKey) -> io::Result<SecureStream> {
-        let address = self.addresses[key.to.index()];
-        let mut stream =
-            handshake::dial(address, &self.secret, self.dial_timeout).map_err(|refusal| {
-                io::Error::other(format!("cannot connect to {address}: {refusal}"))
-            })?;
+    pub(super) fn dial(&self, key: ConnectionKey) -> LinkResult<SecureStream> {
+        let address = self.address_of(key.to);
+        let dialled = handshake::dial(address, &self.secret, self.dial_timeout);
+        let mut stream = dialled.map_err(|error| match error {
+            HandshakeError::Io(error) if is_exhaustion(&error) => LinkError::Exhausted(error),
+            error => LinkError::Broken(format!("cannot connect to {address}: {error}")),
+        })?;
         let encrypted = self.encrypts && !stays_on_host(&stream)?;
         stream.socket().set_read_timeout(Some(self.dial_timeout))?;
         stream.writer.send(&Greeting::Data { key, encrypted })?;
@@ -159,6 +160,16 @@ impl Connector {
             );
         }
         connections.get_mut(&key)?.take()
+    }
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    cfg_select! {
+        unix => matches!(
+            error.raw_os_error(),
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+        ),
+        _ => error.kind() == io::ErrorKind::OutOfMemory,
     }
 }
 

@@ -4,7 +4,6 @@
 //! caller's buffer where they can. What a socket will not take is queued, so a send never keeps a
 //! rank from reading.
 
-use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,12 +46,6 @@ pub(crate) struct TcpLink {
 
 // SAFETY: the pointer leads into the connection's own inbox, or to the buffer of the call under way.
 unsafe impl Send for TcpLink {}
-
-impl From<io::Error> for LinkError {
-    fn from(error: io::Error) -> Self {
-        Self::Broken(error.to_string())
-    }
-}
 
 impl TcpLink {
     pub fn new(

@@ -12,7 +12,8 @@ pub fn shape(strategy: Strategy, size: usize) -> (usize, usize) {
         Strategy::Ring | Strategy::TwoShot => (size, 1),
         Strategy::HalvingDoubling if size.is_power_of_two() => (size, size.div_ceil(2)),
         Strategy::HalvingDoubling => [halving_doubling::core_size(size); 2].into(),
-        _ => (1, 1),
+        Strategy::OneShot | Strategy::Centralized | Strategy::Tree(_) => (1, 1),
+        Strategy::Auto | Strategy::Hierarchical => unreachable!("the selector replaces these"),
     }
 }
 

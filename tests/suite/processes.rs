@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use burn_ccl::Communicator;
 use burn_ccl::ReduceOperation::Sum;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 
 use crate::commands::{Running, burn_ccl, json_lines, start_rank, succeed};
 use crate::harness::{free_address, secret};
@@ -56,6 +56,18 @@ fn child() {
                 comm.all_gather_value(&std::env::var("BURN_CCL_RANK").unwrap()).unwrap()
             );
         }
+        "no descriptors" => {
+            // Rank 0 dials the connection for its messages.
+            let exhausts = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok());
+            let limit = Rlimit { current: Some(200), ..getrlimit(Resource::Nofile) };
+            setrlimit(Resource::Nofile, limit).unwrap();
+            let _files: Vec<_> = exhausts.take(if comm.rank() == 0 { 200 } else { 0 }).collect();
+            let outcome = match comm.rank() {
+                0 => comm.send_slice(&[1_u8], 1),
+                _ => comm.receive_slice(&mut [1_u8], 0),
+            };
+            eprintln!("{outcome:?}");
+        }
         "soak" => soak(&comm),
         "exit" => {
             std::thread::sleep(Duration::from_millis(if comm.rank() == 1 { 700 } else { 0 }));
@@ -105,6 +117,15 @@ fn exiting_without_a_drop_does_not_fail_those_still_in_the_call() {
             .iter_mut()
             .map(Running::finish)
             .for_each(|(code, errors)| assert_eq!(code, Some(0), "{errors}"));
+    }
+}
+
+#[test]
+fn a_rank_that_runs_out_of_descriptors_does_not_blame_its_peer() {
+    let address = free_address();
+    let start = |rank| start_rank(child_command("no descriptors"), rank, 2, &address, "tcp");
+    for (_, errors) in [0, 1].map(start).iter_mut().map(Running::finish) {
+        assert!(errors.contains(r#"System { action: "connect rank 0 to rank 1""#), "{errors}");
     }
 }
 

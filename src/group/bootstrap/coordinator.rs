@@ -117,7 +117,8 @@ impl CoordinatorState {
         let Some(&key) = self.meeting_of.get(&client) else {
             let ToOrchestrator::GiveUp(limit) = message else { return Vec::new() };
             self.unassigned.retain(|waiting| waiting.0 != client);
-            let error = CollectiveError::join_timeout(limit, "a group to admit this process");
+            let awaited = "a group to admit this process; the running job must call `admit`";
+            let error = CollectiveError::join_timeout(limit, awaited);
             return vec![(client, ToNode::Refused(error))];
         };
         let Some(MeetingRecord { meeting, .. }) = self.meetings.get_mut(&key) else {

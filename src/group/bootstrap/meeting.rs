@@ -336,7 +336,9 @@ impl Meeting {
         let JoinRequest { nodes, servers, .. } = self.participants[0].request;
         let joined = self.participants.len();
         let awaited = match self.missing_nodes() {
-            _ if joined == nodes => format!("{servers} aggregation servers (BURN_CCL_SERVERS)"),
+            _ if joined == nodes => {
+                format!("{servers} aggregation servers; start them, or lower BURN_CCL_SERVERS")
+            }
             Some(missing) => {
                 return CollectiveError::NeverJoined { missing, seconds: limit.as_secs_f64() };
             }

@@ -102,7 +102,9 @@ impl Rendezvous {
             };
             if !deadline.has_time_left()? {
                 let address = self.addresses.join(" or ");
-                let awaited = format!("rank 0 or an orchestrator at {address}: {cause}");
+                let awaited = format!(
+                    "rank 0 or an orchestrator at {address}: {cause}; check BURN_CCL_ADDR, or raise BURN_CCL_TIMEOUT"
+                );
                 return Err(CollectiveError::join_timeout(deadline.limit, awaited));
             }
             let pause = deadline.elapsed() / 8;
