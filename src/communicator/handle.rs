@@ -3,7 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
@@ -22,11 +23,20 @@ use crate::group::Traffic;
 pub struct Handle<T> {
     result: Receiver<Result<T>>,
     waker: Arc<Mutex<Option<Waker>>>,
+    /// Whether a wait can spin without taking the core from a background thread.
+    may_spin: bool,
 }
 
 impl<T> Handle<T> {
     /// Blocks until the call has ended.
     pub fn wait(self) -> Result<T> {
+        // `recv` spins for some microseconds before it sleeps.
+        if !self.may_spin && !self.test() {
+            *self.waker.lock() = Some(Arc::new(Unparker(thread::current())).into());
+            while self.result.is_empty() {
+                thread::park();
+            }
+        }
         self.result.recv().expect("the result has not been taken by `.await`")
     }
 
@@ -46,6 +56,14 @@ impl<T> Future for Handle<T> {
     }
 }
 
+struct Unparker(Thread);
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
 /// The other end of a [`Handle`].
 struct Promise<T> {
     result: Sender<Result<T>>,
@@ -53,9 +71,9 @@ struct Promise<T> {
 }
 
 impl<T> Promise<T> {
-    fn new() -> (Self, Handle<T>) {
+    fn new(may_spin: bool) -> (Self, Handle<T>) {
         let ((sender, result), waker) = (crossbeam_channel::bounded(1), Arc::default());
-        (Self { result: sender, waker: Arc::clone(&waker) }, Handle { result, waker })
+        (Self { result: sender, waker: Arc::clone(&waker) }, Handle { result, waker, may_spin })
     }
 
     fn fulfil(self, result: Result<T>) {
@@ -77,7 +95,7 @@ pub fn start<T: Send + 'static>(
         let result = catch_unwind(AssertUnwindSafe(|| calls(&clone)));
         result.unwrap_or_else(|_| Err(clone.endpoint.fail_by_panic()))
     });
-    let (promise, handle) = Promise::new();
+    let (promise, handle) = Promise::new(endpoint.group().has_spare_cores);
     let job: Job = Box::new(move || {
         let result = work();
         Box::new(move || promise.fulfil(result))
@@ -88,7 +106,7 @@ pub fn start<T: Send + 'static>(
     match endpoint.check_process().and(traffic).and_then(submit) {
         Ok(()) => handle,
         Err(error) => {
-            let (promise, handle) = Promise::new();
+            let (promise, handle) = Promise::new(false);
             promise.fulfil(Err(error));
             handle
         }

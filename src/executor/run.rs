@@ -125,6 +125,7 @@ impl<'a> Run<'a> {
     }
 
     /// Returns the peer that the run must wait for, or `None` once it has finished.
+    #[inline(never)]
     pub(super) fn advance(&mut self) -> Result<Option<Rank>, Failure> {
         self.links.open()?;
         loop {

@@ -21,7 +21,9 @@ use crate::trace::{Event, Meter, Track};
 /// Below this, waking the other channels takes longer than they save. Measured on loopback.
 const SMALLEST_STRIPED: usize = 512 << 10;
 
-/// The rank leaves its group when this is dropped.
+/// The rank leaves its group when this is dropped. It is aligned so that it shares no cache line with
+/// another thread's.
+#[repr(align(128))]
 pub struct Endpoint {
     rank: Rank,
     /// The rank's position among those of its process.

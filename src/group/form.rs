@@ -72,7 +72,10 @@ pub(super) fn form(
         1 => 300,
         _ => 30,
     };
+    let machine = |rank| topology.location(rank).machine;
+    let ranks_here = Rank::all(size).filter(|&rank| machine(rank) == machine(ranks[0])).count();
     let group = Arc::new(Group {
+        has_spare_cores: count_cores(&usable_cores()) >= 2 * ranks_here,
         topology: Arc::new(topology),
         ids: joined.ids,
         settings,

@@ -25,6 +25,8 @@ pub(crate) struct Group {
     pub health: Arc<Health>,
     /// How many times a wait polls before it yields the core.
     pub spins: u32,
+    /// Whether each rank of this machine has a second core, for its background thread.
+    pub has_spare_cores: bool,
     pub threads: Arc<Segment>,
     /// Set if other processes share this one's memory.
     pub host: Option<Arc<Segment>>,

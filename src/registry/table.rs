@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use crossbeam_utils::sync::ShardedLock;
+use parking_lot::Mutex;
 
 use super::peer_id::PeerId;
 use crate::communicator::{Communicator, communicator_of};
@@ -16,11 +17,15 @@ use crate::group::{Endpoint, Gathering, JoinKind, form_first};
 /// How long a mistake counts against a registration that is, or is about to be, under way.
 const MISTAKE_PERIOD: Duration = Duration::from_secs(2);
 
+const NOT_POISONED: &str = "nothing panics while it changes the table";
+
 /// The backend's own device type, which differs from table to table.
 type Device = Box<dyn Any + Send + Sync>;
 type Devices = BTreeMap<PeerId, Device>;
 type Peers = Gathering<PeerId, Device, ()>;
 
+/// Aligned so that no two peers' reference counts, which every call changes, share a cache line.
+#[repr(align(128))]
 pub struct Peer {
     pub comm: Communicator,
     pub device: Device,
@@ -28,7 +33,8 @@ pub struct Peer {
 
 #[derive(Default)]
 pub struct Table {
-    peers: RwLock<HashMap<PeerId, Arc<Peer>>>,
+    /// Sharded, since every call of every peer reads it.
+    peers: ShardedLock<HashMap<PeerId, Arc<Peer>>>,
     /// Locked before `peers` and before its own gathering.
     registration: Mutex<Option<Registration>>,
     /// The last peer that made a call without registering. It may be the one that is awaited.
@@ -64,7 +70,7 @@ pub fn of<B: Any>() -> &'static Table {
 
 impl Table {
     pub fn peer(&self, id: PeerId) -> Result<Arc<Peer>> {
-        let peer = self.peers.read().get(&id).cloned();
+        let peer = self.peers.read().expect(NOT_POISONED).get(&id).cloned();
         peer.ok_or_else(|| {
             *self.unregistered.lock() = Some((id, Instant::now()));
             CollectiveError::NotRegistered(id.0)
@@ -72,7 +78,7 @@ impl Table {
     }
 
     pub fn finish(&self, id: PeerId) -> Result<()> {
-        let peer = self.peers.write().remove(&id);
+        let peer = self.peers.write().expect(NOT_POISONED).remove(&id);
         peer.map(drop).ok_or(CollectiveError::NotRegistered(id.0))
     }
 
@@ -83,7 +89,7 @@ impl Table {
             gathering.fail(CollectiveError::Conflict(reason.into()));
         }
         *self.unregistered.lock() = None;
-        let peers = std::mem::take(&mut *self.peers.write());
+        let peers = std::mem::take(&mut *self.peers.write().expect(NOT_POISONED));
         // Leaving a group may wait for the orchestrator, so the lock goes first.
         drop((registration, peers));
     }
@@ -113,7 +119,7 @@ impl Table {
     /// Adds `id` to the registration that is under way, or to a new one.
     fn enrol(&self, id: PeerId, config: &CollectiveConfig) -> Result<(Arc<Peers>, Instant)> {
         let mut current = self.registration.lock();
-        if self.peers.read().contains_key(&id) {
+        if self.peers.read().expect(NOT_POISONED).contains_key(&id) {
             return Err(CollectiveError::AlreadyRegistered(id.0));
         }
         current.take_if(|registration| registration.has_failed_for_good());
@@ -154,7 +160,7 @@ impl Table {
         // Unless it was reset meanwhile.
         if gathering.failure().is_none() {
             *registration = None;
-            self.peers.write().extend(peers);
+            self.peers.write().expect(NOT_POISONED).extend(peers);
         }
         Ok(outputs)
     }
