@@ -8,7 +8,7 @@
 //! let comm = Communicator::from_env()?;
 //!
 //! # #[cfg(feature = "burn")] {
-//! # use burn::tensor::{Device, Tensor};
+//! use burn::tensor::{Device, Tensor};
 //! let gradient = Tensor::<2>::ones([2, 3], &Device::flex());
 //! let gradient = comm.all_reduce(gradient, ReduceOperation::Mean)?;
 //! # }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use parking_lot::Mutex;
 
 use super::Communicator;
@@ -31,10 +31,14 @@ impl<T> Handle<T> {
     /// Blocks until the call has ended.
     pub fn wait(self) -> Result<T> {
         // `recv` spins for some microseconds before it sleeps.
-        if !self.may_spin && !self.test() {
+        if !self.may_spin {
             *self.waker.lock() = Some(Arc::new(Unparker(thread::current())).into());
-            while self.result.is_empty() {
-                thread::park();
+            loop {
+                match self.result.try_recv() {
+                    Ok(result) => return result,
+                    Err(TryRecvError::Empty) => thread::park(),
+                    Err(TryRecvError::Disconnected) => break,
+                }
             }
         }
         self.result.recv().expect("the result has not been taken by `.await`")

@@ -174,7 +174,7 @@ impl Endpoint {
 
     /// Counts `work` as a collective call, for which every rank uses another library. So a failure
     /// on any rank during it ends the waits that use its context.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    #[allow(dead_code, reason = "only some builds have such a library")]
     pub(crate) fn execute_elsewhere<T>(
         &self,
         signature: Signature,
