@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
@@ -13,7 +13,7 @@ use super::Communicator;
 use crate::device::on_callers_stream;
 use crate::error::{CollectiveError, Result};
 use crate::executor::Job;
-use crate::group::Traffic;
+use crate::group::{Endpoint, Traffic};
 
 /// The result of a call that runs in the background: [`wait`](Self::wait) for it,
 /// [`test`](Self::test) it, or `.await` it on any runtime.
@@ -25,11 +25,14 @@ pub struct Handle<T> {
     waker: Arc<Mutex<Option<Waker>>>,
     /// Whether a wait can spin without taking the core from a background thread.
     may_spin: bool,
+    /// Alive for as long as the call is pending.
+    endpoint: Weak<Endpoint>,
 }
 
 impl<T> Handle<T> {
     /// Blocks until the call has ended.
     pub fn wait(self) -> Result<T> {
+        self.check_process()?;
         // `recv` spins for some microseconds before it sleeps.
         if !self.may_spin {
             *self.waker.lock() = Some(Arc::new(Unparker(thread::current())).into());
@@ -46,7 +49,12 @@ impl<T> Handle<T> {
 
     /// Whether the call has ended, so that [`wait`](Self::wait) returns at once.
     pub fn test(&self) -> bool {
-        !self.result.is_empty()
+        !self.result.is_empty() || self.check_process().is_err()
+    }
+
+    /// A forked child lacks the thread that would end the call.
+    fn check_process(&self) -> Result<()> {
+        self.endpoint.upgrade().map_or(Ok(()), |endpoint| endpoint.check_process())
     }
 }
 
@@ -54,6 +62,7 @@ impl<T> Future for Handle<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.check_process()?;
         // The waker comes first, so that a result that arrives meanwhile finds it.
         *self.waker.lock() = Some(context.waker().clone());
         self.result.try_recv().map_or(Poll::Pending, Poll::Ready)
@@ -75,13 +84,19 @@ struct Promise<T> {
 }
 
 impl<T> Promise<T> {
-    fn new(may_spin: bool) -> (Self, Handle<T>) {
+    fn new(endpoint: &Arc<Endpoint>) -> (Self, Handle<T>) {
+        let (may_spin, endpoint) = (endpoint.group().has_spare_cores, Arc::downgrade(endpoint));
         let ((sender, result), waker) = (crossbeam_channel::bounded(1), Arc::default());
-        (Self { result: sender, waker: Arc::clone(&waker) }, Handle { result, waker, may_spin })
+        (
+            Self { result: sender, waker: Arc::clone(&waker) },
+            Handle { result, waker, may_spin, endpoint },
+        )
     }
 
     fn fulfil(self, result: Result<T>) {
         let _ = self.result.send(result);
+        // Before the wake-up, or a wait after `.await` could find the channel empty and still open.
+        drop(self.result);
         let waker = self.waker.lock().take();
         waker.into_iter().for_each(Waker::wake);
     }
@@ -99,7 +114,7 @@ pub fn start<T: Send + 'static>(
         let result = catch_unwind(AssertUnwindSafe(|| calls(&clone)));
         result.unwrap_or_else(|_| Err(clone.endpoint.fail_by_panic()))
     });
-    let (promise, handle) = Promise::new(endpoint.group().has_spare_cores);
+    let (promise, handle) = Promise::new(endpoint);
     let job: Job = Box::new(move || {
         let result = work();
         Box::new(move || promise.fulfil(result))
@@ -110,7 +125,7 @@ pub fn start<T: Send + 'static>(
     match endpoint.check_process().and(traffic).and_then(submit) {
         Ok(()) => handle,
         Err(error) => {
-            let (promise, handle) = Promise::new(false);
+            let (promise, handle) = Promise::new(endpoint);
             promise.fulfil(Err(error));
             handle
         }

@@ -31,6 +31,12 @@ impl Channels {
         first: &mut Executor,
         work: &(impl Fn(&mut Executor, usize) -> Result<()> + Sync),
     ) -> Result<()> {
+        if rayon_core::current_thread_index().is_some() {
+            // At a scope's end, a thread of the user's pool would run that pool's tasks, which may
+            // need this rank.
+            let outcome = std::thread::scope(|scope| scope.spawn(|| self.run(first, work)).join());
+            return outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        }
         let (sender, results) = crossbeam_channel::bounded(self.executors.len());
         self.threads.in_place_scope(|scope| {
             scope.spawn_broadcast(move |_, thread| {
@@ -38,8 +44,6 @@ impl Channels {
                 let _ = sender.send(work(executor, thread.index() + 1));
             });
             let own = work(first, 0);
-            // The wait is here, since at the scope's end a caller that is a thread of another rayon
-            // pool would run that pool's tasks meanwhile.
             results.iter().take(self.executors.len()).fold(own, Result::and)
         })
     }

@@ -349,6 +349,10 @@ impl PanicListener for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        if self.check_process().is_err() {
+            // The rank is the parent's, and so are the threads that the group would wait for.
+            return std::mem::forget(self.group.clone());
+        }
         self.group.health.publish(Notice::Left { rank: self.rank, calls: self.calls() });
         self.group.segments().for_each(|segment| segment.close(self.rank));
     }

@@ -12,6 +12,8 @@ use super::segment::Segment;
 pub(crate) struct Allocation {
     map: MmapRaw,
     host: Option<Arc<Segment>>,
+    /// A forked child maps the same pages, and must not free them.
+    process: u32,
 }
 
 impl Allocation {
@@ -22,7 +24,7 @@ impl Allocation {
             Some(heap) => heap.allocate(bytes)?,
             None => MmapMut::map_anon(bytes)?.into(),
         };
-        Ok(Self { map, host: host.cloned() })
+        Ok(Self { map, host: host.cloned(), process: std::process::id() })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -32,7 +34,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(heap) = self.host.as_ref().and_then(|segment| segment.heap()) {
+        if let Some(heap) = self.host.as_ref().and_then(|segment| segment.heap())
+            && self.process == std::process::id()
+        {
             heap.free(&self.map);
         }
     }

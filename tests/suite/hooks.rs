@@ -60,6 +60,29 @@ fn calls_in_a_child_are_refused() {
         });
         assert_eq!(refusals, 5);
     }
+    // What a child drops, or waits for, is still its parent's.
+    let mut shared = comm.shared_slice::<u8>(1 << 20).unwrap();
+    shared.fill(1);
+    let pending = comm.start_receive_slice(vec![0_u8], 1 - comm.rank());
+    let mut inherited = Some((comm, shared, pending));
+    let is_refused = in_forked_child(|| inherited.take().unwrap().2.wait().is_err().into());
+    assert_eq!(is_refused, 1);
+    let (comm, mut shared, pending) = inherited.unwrap();
+    comm.barrier().unwrap();
+    comm.send_slice(&[7_u8], 1 - comm.rank()).unwrap();
+    assert_eq!(pending.wait().unwrap(), [7]);
+    comm.all_reduce(&mut shared, Sum).unwrap();
+    assert!(shared.iter().all(|&value| value == 2));
+
+    let mut inherited = Some((comm, shared));
+    in_forked_child(|| {
+        inherited = None;
+        0
+    });
+    let (comm, mut shared) = inherited.unwrap();
+    comm.all_reduce(&mut shared, Sum).unwrap();
+    assert!(shared.iter().all(|&value| value == 4));
+
     let mut sum = [1_u8];
     comm.all_reduce(&mut sum, Sum).unwrap();
     assert_eq!(sum, [2]);
