@@ -202,7 +202,9 @@ fn soak(comm: &Communicator) {
         let resident: usize = pages.split(' ').nth(1).unwrap().parse().unwrap();
         (resident, std::fs::read_dir("/proc/self/fd").unwrap().count())
     };
-    let (other, mut values, mut warm) = (1 - comm.rank(), [0_u32; 5000], (0, 0));
+    // The first measurement pages in its own code, which must not count as growth.
+    let mut warm = footprint();
+    let (other, mut values) = (1 - comm.rank(), [0_u32; 5000]);
     for call in 0..1_000_000 {
         let values = &mut values[..call * 7 % if call % 100 == 0 { 2500 } else { 61 } * 2];
         match call % 7 {
