@@ -1,9 +1,10 @@
 //! Every algorithm that a group may use, built in or loaded, and the choice among them.
 
-use super::choice::{Preferences, Strategy};
+use super::choice::{Levels, Preferences, Strategy};
 use super::loaded::ExecutionPlan;
 use super::plan::Plan;
 use super::recipe::{Algorithm, Recipe};
+use super::rule::Named;
 use super::selector::{self, Request};
 use super::topology::Topology;
 use super::tuning::TuningTable;
@@ -63,21 +64,25 @@ impl Catalog {
         } else if !self.preferences.is_open(request.collective) {
             return plain(built_in.0);
         }
+        let cheaper = |best: (_, f64), it: (_, f64)| if it.1 < best.1 { it } else { best };
+        let usual = extras.into_iter().fold(built_in, cheaper).0;
         let tuned = self.tuning.rule(request, topology).and_then(|rule| {
-            let algorithm = self
-                .candidates(request, topology)
-                .into_iter()
-                .find(|&it| self.name(it) == rule.strategy)?;
+            let algorithm = match Named::parse(request.collective, &rule.strategy).ok()? {
+                Named::BuiltIn(levels) if levels == Levels::default() => usual,
+                Named::BuiltIn(levels) => {
+                    let asked = selector::built_in(request, topology, &Preferences::all(levels)).0;
+                    // The selector falls back where the strategy cannot take the call.
+                    let is_open = levels.whole == Strategy::Hierarchical;
+                    Some(asked).filter(|&it| is_open || self.name(it) == rule.strategy)?
+                }
+                Named::Servers | Named::Plan(_) => {
+                    let mut extras = self.extras(request, topology).into_iter().map(|it| it.0);
+                    extras.find(|&it| self.name(it) == rule.strategy)?
+                }
+            };
             Some(Choice { algorithm, tile: rule.tile })
         });
-        tuned.unwrap_or_else(|| {
-            plain(
-                extras
-                    .into_iter()
-                    .fold(built_in, |best, it| if it.1 < best.1 { it } else { best })
-                    .0,
-            )
-        })
+        tuned.unwrap_or(plain(usual))
     }
 
     /// Every algorithm that can take the call.

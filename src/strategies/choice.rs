@@ -116,6 +116,19 @@ impl From<BlockStrategy> for Strategy {
     }
 }
 
+/// The form in which `two-shot`, `two_shot` and `TwoShot` are equal.
+pub(super) fn folded(name: &str) -> String {
+    name.to_ascii_lowercase().replace(['-', '_', ' '], "")
+}
+
+/// Of `tree:4` or `Tree(4)`.
+fn tree_arity(name: &str) -> Option<u32> {
+    let name = name.to_ascii_lowercase();
+    let rest = name.trim().strip_prefix("tree")?;
+    let arity = rest.strip_prefix(':').or_else(|| rest.strip_prefix('(')?.strip_suffix(')'))?;
+    arity.trim().parse().ok().filter(|&arity| arity > 0)
+}
+
 /// Parses the names that `perf --strategy` takes, such as `two-shot` and `tree:4`.
 macro_rules! parse_by_name {
     ($type:ty { $($name:literal => $value:expr),* } $(, $tree:path)?) => {
@@ -123,11 +136,11 @@ macro_rules! parse_by_name {
             type Err = String;
 
             fn from_str(text: &str) -> Result<Self, String> {
-                $(if let Some(Ok(arity @ 1..)) = text.strip_prefix("tree:").map(str::parse) {
+                $(if let Some(arity) = tree_arity(text) {
                     return Ok($tree(arity));
                 })?
-                match text.replace('_', "-").as_str() {
-                    $($name => Ok($value),)*
+                match folded(text) {
+                    $(name if name == folded($name) => Ok($value),)*
                     _ => Err(format!("`{text}` is not one of {}", [$($name),*].join(", "))),
                 }
             }
@@ -160,7 +173,7 @@ impl Strategy {
             Collective::AllGather | Collective::ReduceScatter => {
                 name.parse::<BlockStrategy>().map(Self::from)
             }
-            _ if matches!(name, "auto" | "direct") => Ok(Self::OneShot),
+            _ if matches!(folded(name).as_str(), "auto" | "direct") => Ok(Self::OneShot),
             _ => Err(format!("`{name}` is not one of auto, direct")),
         }
     }
@@ -207,6 +220,11 @@ impl Preferences {
             Collective::AllGather | Collective::ReduceScatter => self.blocks,
             _ => Levels::default(),
         }
+    }
+
+    /// The same choice for every collective.
+    pub(super) fn all(levels: Levels) -> Self {
+        Self { all_reduce: levels, reduce: levels, broadcast: levels, blocks: levels }
     }
 
     /// Whether the user has left the choice for `collective` to us.

@@ -16,6 +16,7 @@ mod loaded;
 mod plan;
 mod recipe;
 mod ring;
+mod rule;
 mod selector;
 #[cfg(test)]
 mod tests;
@@ -30,8 +31,8 @@ pub use choice::{AllReduceStrategy, BlockStrategy, BroadcastStrategy, ReduceStra
 pub use loaded::{ExecutionPlan, Place, PlanBuilder, Protocol};
 pub(crate) use plan::{Operand, Plan, Span, Step, WINDOW};
 pub(crate) use recipe::Algorithm;
+pub(crate) use rule::Rule;
 pub(crate) use selector::Request;
 pub(crate) use topology::{Location, Topology};
-pub(crate) use tuning::Rule;
 pub use tuning::TuningTable;
 pub use verifier::Transfer;

@@ -193,3 +193,80 @@ fn what_auto_chooses_for_up_to_1024_ranks_is_right() {
         }
     }
 }
+
+fn table(group: &str, collective: &str, strategy: &str) -> crate::error::Result<TuningTable> {
+    let rule = serde_json::json!({
+        "group": group, "collective": collective, "up_to_bytes": u64::MAX,
+        "strategy": strategy, "tile": 4096
+    });
+    TuningTable::from_json(&format!(r#"{{"version": 1, "rules": [{rule}]}}"#))
+}
+
+#[test]
+fn every_rule_that_the_tuner_can_write_loads_unchanged_and_is_followed() {
+    let crowded = Location { machine: 0, host: 0, process: 0, crowded: true };
+    let mut shapes = Vec::from_iter([2, 6, 64].into_iter().flat_map(topologies));
+    shapes.push(Topology::new(vec![crowded; 3]));
+    shapes.push(topology(8, |rank| rank / 2).with_network(4, 3));
+    for topology in &shapes {
+        for (collective, bytes) in
+            Collective::ALL.into_iter().flat_map(|it| [(it, 64), (it, 1 << 16), (it, 1 << 28)])
+        {
+            let request = Request { collective, bytes, single_step: false, is_even: true };
+            for algorithm in Catalog::default().candidates(request, topology) {
+                let name = Catalog::default().name(algorithm);
+                let table = table(&topology.shape(), collective.name(), &name).unwrap();
+                let rule = table.rule(request, topology).unwrap();
+                assert_eq!(rule.strategy, name);
+                let catalog = Catalog::new(Preferences::default(), Vec::new(), table);
+                assert_eq!(
+                    catalog.select(request, topology),
+                    Choice { algorithm, tile: Some(4096) }
+                );
+            }
+        }
+    }
+    let odd_plan = "plan  Ring, within hosts, X between ";
+    assert!(table("2 threads", "reduce", odd_plan).unwrap().to_json().contains(odd_plan));
+}
+
+#[test]
+fn a_rule_is_followed_however_it_is_spelled_unless_the_call_forbids_it() {
+    let topology = topology(6, |rank| rank / 3);
+    let group = "6 Ranks on 2 hosts,1 connections,  0 servers";
+    let levels = Algorithm::Hierarchical { local: Tree(2), global: Ring };
+    for (collective, name, strategy, algorithm) in [
+        (Collective::AllReduce, "all_reduce", "Ring", Algorithm::Flat(Ring)),
+        (Collective::AllReduce, "AllReduce", "HalvingDoubling", Algorithm::Flat(HalvingDoubling)),
+        (Collective::AllReduce, "all-reduce", "Tree within hosts, RING between", levels),
+        (Collective::Reduce(1), "Reduce", "Tree(3)", Algorithm::Flat(Tree(3))),
+        (Collective::Broadcast(0), "broadcast", " tree ", Algorithm::Flat(Tree(2))),
+        (Collective::AllGather, "ALLGATHER", "Direct", Algorithm::Flat(OneShot)),
+    ] {
+        let table = table(group, name, strategy).unwrap();
+        let catalog = Catalog::new(Preferences::default(), Vec::new(), table);
+        let request = Request { collective, bytes: 99, single_step: false, is_even: true };
+        assert_eq!(catalog.select(request, &topology), Choice { algorithm, tile: Some(4096) });
+        let halves = Request { single_step: true, ..request };
+        let untuned = Catalog::default().select(halves, &topology);
+        assert_eq!(catalog.select(halves, &topology).algorithm, untuned.algorithm);
+    }
+}
+
+#[test]
+fn a_rule_that_names_nothing_known_is_refused() {
+    for (group, collective, strategy, expected) in [
+        ("2 threads", "all_reduce", "rign", "`rign` is not one of auto, centralized"),
+        ("2 threads", "all_reduce", "", "`` is not one of"),
+        ("2 threads", "all_reduce", "tree:0", "`tree:0`"),
+        ("2 threads", "all_reduce", "ring within hosts, auto between", "cannot be a level"),
+        ("2 threads", "broadcast", "ring", "none that broadcast has"),
+        ("2 threads", "reduce", "servers", "`servers`"),
+        ("2 threads", "allsum", "ring", "`allsum` is not one of all_reduce"),
+        ("2 gpus", "all_reduce", "ring", "its group `2 gpus`"),
+        ("# threads", "all_reduce", "ring", "its group `# threads`"),
+    ] {
+        let error = table(group, collective, strategy).unwrap_err().to_string();
+        assert!(error.contains("tuning rule 1: ") && error.contains(expected), "{error}");
+    }
+}

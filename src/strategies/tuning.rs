@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::rule::Rule;
 use super::selector::Request;
 use super::topology::Topology;
 use crate::error::{CollectiveError, Result};
@@ -19,17 +20,6 @@ pub struct TuningTable {
     rules: Vec<Rule>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Rule {
-    pub group: String,
-    pub collective: String,
-    /// The rule covers sizes up to this that no smaller rule does.
-    pub up_to_bytes: u64,
-    pub strategy: String,
-    pub tile: Option<usize>,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Document<R> {
     version: u64,
@@ -41,7 +31,8 @@ impl TuningTable {
         Self { rules }
     }
 
-    /// Reads the format that [`to_json`](Self::to_json) writes.
+    /// Reads the format that [`to_json`](Self::to_json) writes. A rule that names an unknown
+    /// strategy, collective or shape of group is an error.
     pub fn from_json(text: &str) -> Result<Self> {
         let refuse = |reason| CollectiveError::Plan(format!("this is no tuning table: {reason}"));
         let head: Document<serde::de::IgnoredAny> =
@@ -56,12 +47,16 @@ impl TuningTable {
             serde_json::from_str(text).map_err(|it| refuse(it.to_string()))?;
         let is_long =
             |rule: &Rule| rule.group.len() + rule.collective.len() + rule.strategy.len() > 400;
-        match rules.len() > MOST_RULES || rules.iter().any(is_long) {
-            true => Err(refuse(format!(
+        if rules.len() > MOST_RULES || rules.iter().any(is_long) {
+            return Err(refuse(format!(
                 "it has more than {MOST_RULES} rules, or one with over 400 bytes of text"
-            ))),
-            false => Ok(Self { rules }),
+            )));
         }
+        let check = |(rule, number): (Rule, usize)| {
+            let refuse = |reason| CollectiveError::Plan(format!("tuning rule {number}: {reason}"));
+            rule.normalized().map_err(refuse)
+        };
+        Ok(Self { rules: rules.into_iter().zip(1..).map(check).collect::<Result<_>>()? })
     }
 
     /// The table as a versioned document.

@@ -250,7 +250,7 @@ impl Options {
             Benchmark::AllGather | Benchmark::ReduceScatter => {
                 strategy.parse().map(|it| config.with_block_strategy(it))
             }
-            _ if matches!(strategy.as_str(), "auto" | "direct") => Ok(config),
+            _ if matches!(strategy.to_ascii_lowercase().as_str(), "auto" | "direct") => Ok(config),
             _ => Err(format!("`{strategy}` is not one of auto, direct")),
         };
         Ok(config.map_err(|error| format!("--strategy for {}: {error}", name(self.benchmark)))?)
