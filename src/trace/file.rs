@@ -1,27 +1,32 @@
-//! One rank's trace, as a JSON array in the Trace Event format that Perfetto opens.
+//! One rank's trace, in the Trace Event format that Perfetto opens.
 //!
-//! A background thread writes the pending events a few times a second, and closes the array each
-//! time. So even a process that is killed leaves valid JSON.
+//! A background thread writes the pending events a few times a second.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use serde_json::json;
 
 use super::event::Event;
+use super::folder;
+use super::storage::{self, Storage};
 use crate::rank::Rank;
 use crate::signature::Signature;
 
 const PERIOD: Duration = Duration::from_millis(200);
 /// With more events than this unwritten, the rank writes them itself.
 const MOST_PENDING: usize = 1 << 16;
-const END: &[u8] = b"\n]\n";
+/// The most of one file. A trace has two.
+const PART_BYTES: u64 = 32 << 20;
+/// Text is written once it is this long, so that one write is small beside a file.
+const BATCH_BYTES: usize = 1 << 20;
+const SECOND: u64 = 1_000_000_000;
+const DAY: u64 = 86_400 * SECOND;
 
 /// The files of this process, and the names that it has used.
 static FILES: Mutex<(Vec<Weak<TraceFile>>, BTreeSet<PathBuf>)> =
@@ -42,14 +47,15 @@ pub struct TraceFile {
     process: u32,
     pending: Mutex<Vec<(u32, Event)>>,
     writer: Mutex<TraceWriter>,
+    /// The rank and the file, unless this is the job's first group.
+    later_group: Option<(Rank, PathBuf)>,
 }
 
 struct TraceWriter {
-    /// `None` once writing has failed.
-    file: Option<File>,
+    storage: Storage,
     /// The process id under which Perfetto shows this rank.
     pid: u64,
-    /// An instant, and the group's clock at that instant in nanoseconds.
+    /// An instant, and its nanoseconds since the origin by the group's clock.
     epoch: (Instant, u64),
     bytes_sent: u64,
     /// The last kind of call, and the part of its line that stays the same.
@@ -63,15 +69,24 @@ fn thread_number() -> u32 {
     NUMBER.try_with(|number| *number).unwrap_or(0)
 }
 
+/// The time from which traces count, in nanoseconds since 1970: the midnight UTC before this
+/// process's first trace. Ranks agree on it without a message, and a double keeps the nanoseconds
+/// of the next 100 days.
+fn origin(now: u64) -> u64 {
+    static ORIGIN: OnceLock<u64> = OnceLock::new();
+    *ORIGIN.get_or_init(|| now - now % DAY)
+}
+
 impl TraceFile {
-    /// A job's first group has `rank-N.json`, and any other its id in the name as well.
+    /// A job's first group has `rank-N.json`, and any other its id in the name as well. `None`
+    /// if the disk is full.
     pub fn create(
         folder: &Path,
         rank: Rank,
         group: u64,
         generation: u64,
         clock_offset: i64,
-    ) -> io::Result<Arc<Self>> {
+    ) -> io::Result<Option<Arc<Self>>> {
         let (files, names) = &mut *FILES.lock();
         let is_first = generation == 0 && names.insert(folder.join(rank.0.to_string()));
         let (suffix, pid) = match is_first {
@@ -81,23 +96,41 @@ impl TraceFile {
                 (((group >> 48) + 1) << 14) + u64::from(rank.0) + 1,
             ),
         };
-        std::fs::create_dir_all(folder)?;
-        let mut file = File::create(folder.join(format!("rank-{}{suffix}.json", rank.0)))?;
-        let name = json!({ "name": "process_name", "ph": "M", "pid": pid, "args": { "name": format!("{rank}{suffix}") } });
-        append(&mut file, &mut format!("[\n{name}").into())?;
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let (instant, now) = (Instant::now(), since_1970.saturating_add_signed(clock_offset));
+        let origin = origin(now);
+        let args = json!({ "name": format!("{rank}{suffix}"), "origin_s": origin / SECOND });
+        let header = json!({ "name": "process_name", "ph": "M", "pid": pid, "args": args });
 
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let epoch = (Instant::now(), now.saturating_add_signed(clock_offset));
+        let path = folder.join(format!("rank-{}{suffix}.json", rank.0));
+        let open = || {
+            std::fs::create_dir_all(folder)?;
+            if is_first {
+                folder::set_earlier_runs_aside(folder, rank)?;
+            }
+            Storage::create(path.clone(), header.to_string(), PART_BYTES)
+        };
+        let storage = match open() {
+            Err(error) if storage::is_full(&error) => {
+                storage::warn(&path, &error);
+                return Ok(None);
+            }
+            storage => storage?,
+        };
         let writer = Mutex::new(TraceWriter {
-            file: Some(file),
+            storage,
             pid,
-            epoch,
+            epoch: (instant, now.saturating_sub(origin)),
             bytes_sent: 0,
             label: None,
             text: Vec::new(),
         });
-        let trace =
-            Arc::new(Self { process: std::process::id(), pending: Mutex::default(), writer });
+        let trace = Arc::new(Self {
+            process: std::process::id(),
+            pending: Mutex::default(),
+            writer,
+            later_group: (!is_first).then_some((rank, path)),
+        });
         let weak = Arc::downgrade(&trace);
         files.retain(|file| file.strong_count() > 0);
         files.push(weak.clone());
@@ -106,7 +139,7 @@ impl TraceFile {
                 std::thread::sleep(PERIOD);
             }
         })?;
-        Ok(trace)
+        Ok(Some(trace))
     }
 
     pub fn add(&self, event: Event) {
@@ -120,6 +153,8 @@ impl TraceFile {
 
     /// Records a failure, and flushes at once.
     pub fn mark(&self, error: &str) {
+        // The calls before it must not push the failure out of the file.
+        self.flush();
         let mut writer = self.writer.lock();
         let (pid, now) = (writer.pid, writer.time(Instant::now()));
         let _ = write!(
@@ -136,22 +171,24 @@ impl TraceFile {
     pub fn flush(&self) {
         let writer = &mut *self.writer.lock();
         let events = std::mem::take(&mut *self.pending.lock());
-        events.into_iter().for_each(|(thread, event)| writer.describe(thread, event));
-        if let Some(file) = &mut writer.file
-            && !writer.text.is_empty()
-            && let Err(error) = append(file, &mut writer.text)
-        {
-            eprintln!("burn-ccl: the trace ends here, as it cannot be written: {error}");
-            writer.file = None;
+        for (thread, event) in events {
+            writer.describe(thread, event);
+            if writer.text.len() > BATCH_BYTES {
+                writer.write_text();
+            }
         }
-        writer.text.clear();
+        writer.write_text();
     }
 }
 
-fn append(file: &mut File, text: &mut Vec<u8>) -> io::Result<()> {
-    text.extend(END);
-    file.write_all(text)?;
-    file.seek_relative(-(END.len() as i64))
+impl Drop for TraceFile {
+    fn drop(&mut self) {
+        if let Some((rank, path)) = self.later_group.take()
+            && self.process == std::process::id()
+        {
+            folder::note_finished(rank, path);
+        }
+    }
 }
 
 /// Displays as microseconds, which are the format's unit.
@@ -164,6 +201,13 @@ impl std::fmt::Display for Nanoseconds {
 }
 
 impl TraceWriter {
+    fn write_text(&mut self) {
+        if !self.text.is_empty() {
+            self.storage.append(&self.text);
+            self.text.clear();
+        }
+    }
+
     fn time(&self, instant: Instant) -> Nanoseconds {
         Nanoseconds(self.epoch.1 + instant.duration_since(self.epoch.0).as_nanos() as u64)
     }

@@ -2,6 +2,8 @@
 
 mod event;
 mod file;
+mod folder;
+mod storage;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -54,7 +56,7 @@ impl Meter {
                 CollectiveError::system(format!("write a trace in {}", folder.display()), error)
             })
         };
-        let file = folder.map(create).transpose()?;
+        let file = folder.map(create).transpose()?.flatten();
         let (counts, nanoseconds) = Default::default();
         Ok(Self { rank, is_timing: AtomicBool::new(file.is_some()), counts, nanoseconds, file })
     }

@@ -129,3 +129,33 @@ fn a_table_of_version_1_on_the_first_rank_steers_all() {
     assert_ne!(strategies_at(folder.path(), 2, 9001), ["ring"]);
     assert_mentions(&TuningTable::from_json(&text.replace(": 1,", ": 2,")), &["version is 2"]);
 }
+
+#[test]
+fn a_trace_keeps_its_end_and_its_nanoseconds_within_a_limit() {
+    const CALLS: u64 = 400_000;
+    let folder = tempfile::tempdir().unwrap();
+    in_parallel(form(Links::Threads, 2, config().with_trace(folder.path())), |comm| {
+        (0..CALLS).for_each(|_| comm.all_reduce(&mut [0_u8], Sum).unwrap());
+        assert!(comm.broadcast(&mut [0_u8], 2).is_err());
+    });
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 4);
+    let [older, latest] = ["rank-0.older.json", "rank-0.json"]
+        .map(|name| std::fs::read_to_string(folder.path().join(name)).unwrap());
+    assert!(older.len() > 30 << 20 && older.len().max(latest.len()) <= 32 << 20);
+    let event = |line: &str| serde_json::from_str::<Value>(line.trim_end_matches(',')).unwrap();
+    assert!(event(older.lines().nth(2).unwrap())["args"]["call"].as_u64() > Some(1000));
+    let last = event(latest.lines().nth_back(1).unwrap());
+    assert_eq!(last["name"], "failure");
+    let time = last["ts"].as_f64().unwrap();
+    assert!(time.next_up() - time < 0.001, "{time} us");
+}
+
+#[test]
+fn groups_formed_in_a_loop_leave_a_limited_number_of_traces() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = config().with_trace(folder.path()).with_num_nodes(1);
+    (0..200).for_each(|_| Communicator::with_config(&config).unwrap().barrier().unwrap());
+    // The last few may not have been closed yet.
+    assert!((65..100).contains(&std::fs::read_dir(&folder).unwrap().count()));
+    assert!(folder.path().join("rank-0.json").exists());
+}

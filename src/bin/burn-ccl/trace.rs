@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use crate::error::Result;
 
@@ -39,8 +40,10 @@ pub fn main(Command::Merge { folder, output }: Command) -> Result<()> {
     let mut merged = BufWriter::new(temporary.map_err(write_error)?);
     let mut events = 0;
     merged.write_all(b"[")?;
-    for trace in &traces {
-        copy_events(trace, &mut merged, &mut events)
+    let origins: Vec<_> = traces.iter().map(|trace| origin(trace)).collect();
+    let earliest = origins.iter().copied().min().unwrap_or(0);
+    for (trace, origin) in traces.iter().zip(origins) {
+        copy_events(trace, origin - earliest, &mut merged, &mut events)
             .map_err(|error| format!("cannot merge {}: {error}", trace.display()))?;
     }
     merged.write_all(b"\n]\n")?;
@@ -49,8 +52,36 @@ pub fn main(Command::Merge { folder, output }: Command) -> Result<()> {
     Ok(())
 }
 
+/// The second since 1970 from which a trace's times count. Ranks that have started on different
+/// days differ in it. A trace that does not say counts from 1970.
+fn origin(trace: &Path) -> u64 {
+    let stated = || {
+        let header = BufReader::new(File::open(trace).ok()?).lines().nth(1)?.ok()?;
+        let header: Value = serde_json::from_str(header.trim().trim_end_matches(',')).ok()?;
+        header["args"]["origin_s"].as_u64()
+    };
+    stated().unwrap_or(0)
+}
+
+/// The same event, for an origin that is `seconds` earlier.
+fn shifted(event: &str, seconds: u64) -> Result<String> {
+    let mut event: Value = serde_json::from_str(event)?;
+    if let Some(time) = event["ts"].as_f64() {
+        event["ts"] = (time + seconds as f64 * 1e6).into();
+    }
+    if let Some(origin) = event["args"]["origin_s"].as_u64() {
+        event["args"]["origin_s"] = origin.saturating_sub(seconds).into();
+    }
+    Ok(event.to_string())
+}
+
 /// A trace has one event a line. A rank that was killed may have left half of its last.
-fn copy_events(trace: &Path, merged: &mut impl Write, events: &mut usize) -> Result<()> {
+fn copy_events(
+    trace: &Path,
+    shift: u64,
+    merged: &mut impl Write,
+    events: &mut usize,
+) -> Result<()> {
     let mut lines = BufReader::new(File::open(trace)?).lines().zip(1..).peekable();
     while let Some((line, number)) = lines.next() {
         let line = line?;
@@ -59,6 +90,7 @@ fn copy_events(trace: &Path, merged: &mut impl Write, events: &mut usize) -> Res
             event
                 if event.starts_with('{') && serde_json::from_str::<IgnoredAny>(event).is_ok() =>
             {
+                let event = if shift > 0 { &shifted(event, shift)? } else { event };
                 write!(merged, "{}\n{event}", if *events > 0 { "," } else { "" })?;
                 *events += 1;
             }
