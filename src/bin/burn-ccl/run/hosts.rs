@@ -36,7 +36,7 @@ pub fn parse(text: &str) -> Result<Vec<Host>> {
     let lines = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or_default());
     for entry in lines.flat_map(|line| line.split(',')).map(str::trim).filter(|it| !it.is_empty()) {
         let host = host(entry).ok_or_else(|| {
-            format!("{entry:?} is not `HOST`, `HOST:SLOTS` or `HOST slots=N`, with 1 to {MAX_RANKS} slots")
+            format!("{entry:?} is not `HOST`, `HOST:SLOTS` or `HOST slots=N`, with 1 to {MAX_RANKS} slots and no more than any `max_slots=N`")
         })?;
         let place = *places.entry(host.name.clone()).or_insert(hosts.len());
         match hosts.get_mut(place) {
@@ -57,14 +57,20 @@ fn host(entry: &str) -> Option<Host> {
         Some((name, slots)) if !is_ipv6(first) && !first.ends_with(']') => (name, Some(slots)),
         _ => (first, None),
     };
+    let mut max_slots = None;
     while let Some(key) = words.next() {
-        match (key, words.next()?) {
+        match (key.to_ascii_lowercase().as_str(), words.next()?) {
             ("slots" | "cpu" | "count", value) => slots = Some(value),
-            ("max_slots" | "max-slots", _) => {}
+            ("max_slots" | "max-slots", value) => max_slots = Some(value.parse().ok()?),
             _ => return None,
         }
     }
-    let slots = slots.map(str::parse).transpose().ok()?;
+    // Open MPI reads 0 as no maximum.
+    let max_slots = max_slots.filter(|&most| most > 0);
+    let slots = slots.map(str::parse).transpose().ok()?.or(max_slots);
+    if max_slots.is_some_and(|most| slots > Some(most)) {
+        return None;
+    }
     let bare = name.replace(['[', ']'], "");
     // ssh may put the name into a shell command such as `ProxyCommand`, so it must be plain.
     let is_plain = |it: char| it.is_ascii_alphanumeric() || "._-@".contains(it);
@@ -109,9 +115,13 @@ mod tests {
 
     #[test]
     fn lists_in_every_style_place_ranks_alike() {
-        for list in
-            ["a:2,me@b", "a\nme@b\na\n", "# x\r\n\ta  slots = 2 max_slots=9 # y, z\r\n\r\nme@b,"]
-        {
+        for list in [
+            "a:2,me@b",
+            "a max_slots=2\nme@b",
+            "a MAX-SLOTS=2\nme@b slots=1 max_slots=0",
+            "a\nme@b\na\n",
+            "# x\r\n\ta  slots = 2 max_slots=9 # y, z\r\n\r\nme@b,",
+        ] {
             assert_eq!(ranks(list, None).unwrap(), "a a me@b");
         }
         assert_eq!(ranks("localhost,b", Some(5)).unwrap(), "here here here b b");
@@ -131,6 +141,9 @@ mod tests {
             "$(x)@::1",
             "a:0",
             "a:b",
+            "a max_slots=many",
+            "a max_slots=99999",
+            "a slots=4 max_slots=2",
             "a b",
             "a,4",
             "node[1-4]",
