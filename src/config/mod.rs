@@ -4,6 +4,7 @@ mod files;
 mod launchers;
 mod placement;
 mod settings;
+mod typed;
 mod variables;
 
 use std::path::PathBuf;
@@ -61,7 +62,7 @@ impl FromStr for VendorChoice {
         match text.to_ascii_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
             "nccl" => Ok(Self::Nccl),
-            "off" => Ok(Self::Off),
+            text if typed::means_off(text) => Ok(Self::Off),
             _ => Err("it must be `auto`, `nccl` or `off`"),
         }
     }
@@ -159,7 +160,7 @@ impl CollectiveConfig {
     }
 
     /// How long to wait for a rank that is alive, in place of `BURN_CCL_TIMEOUT`. By default a
-    /// rank gets 5 minutes to join, and 30 minutes to make a call.
+    /// rank gets 5 minutes to join, and 30 minutes to make a call. `Duration::MAX` is no limit.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }

@@ -2,7 +2,7 @@
 
 use super::CollectiveConfig;
 use super::launchers::{self, Launcher};
-use super::variables::{invalid, or_variable, variable};
+use super::variables::{invalid, or_variable, setting, variable};
 use crate::error::Result;
 use crate::global::Secret;
 use crate::rank::MAX_RANKS;
@@ -34,18 +34,25 @@ impl CollectiveConfig {
         if self.nodes == Some(1) && self.node.is_none() {
             return Ok(None);
         }
-        let launcher = self.launcher()?;
-        let (mut node, mut nodes) =
-            (or_variable(self.node, "BURN_CCL_RANK")?, or_variable(self.nodes, "BURN_CCL_SIZE")?);
+        let launcher = self.launcher(is_elastic)?;
+        let (mut node, mut nodes) = (self.given_node()?, self.given_nodes()?);
         if let Some(launcher) = &launcher {
             (node, nodes) = (Some(launcher.rank), Some(launcher.size));
         } else if node.is_none() && nodes.is_some() {
             // A Kubernetes indexed Job.
             node = variable("JOB_COMPLETION_INDEX")?;
+        } else if self.node.is_none() && (node, nodes) == (Some(0), Some(1)) {
+            launchers::check_alone_is_meant()?;
         }
         let nodes = match (node, nodes) {
             (None, None) if self.address.is_some() => {
                 return invalid("there is a global address, but no number of nodes");
+            }
+            (None, None) if is_set("JOB_COMPLETION_INDEX") && is_set("BURN_CCL_ADDR") => {
+                return invalid(
+                    "an indexed Job does not say how many pods it has: set BURN_CCL_SIZE to its \
+                     `completions`",
+                );
             }
             (None, None | Some(1)) => return Ok(None),
             // Others may yet join an elastic job of one.
@@ -71,30 +78,39 @@ impl CollectiveConfig {
         Ok(Some(Placement { node, nodes, meeting_point: self.meeting_point_under(launcher)? }))
     }
 
+    fn given_node(&self) -> Result<Option<usize>> {
+        setting(self.node, "BURN_CCL_RANK")
+    }
+
+    fn given_nodes(&self) -> Result<Option<usize>> {
+        setting(self.nodes, "BURN_CCL_SIZE")
+    }
+
     /// The launcher that has placed this process, unless our own settings do.
-    fn launcher(&self) -> Result<Option<Launcher>> {
-        if or_variable(self.node, "BURN_CCL_RANK")?.is_some() {
+    fn launcher(&self, is_elastic: bool) -> Result<Option<Launcher>> {
+        if self.given_node()?.is_some() {
             return Ok(None);
         }
-        let nodes = or_variable(self.nodes, "BURN_CCL_SIZE")?;
-        Ok(launchers::detect()?.filter(|launcher| nodes.is_none_or(|nodes| nodes == launcher.size)))
+        launchers::detect(self.given_nodes()?, is_elastic)
     }
 
     /// For a process that is no rank.
     pub(crate) fn meeting_point(&self) -> Result<MeetingPoint> {
-        self.meeting_point_under(self.launcher()?)
+        self.meeting_point_under(self.launcher(true)?)
     }
 
     fn meeting_point_under(&self, launcher: Option<Launcher>) -> Result<MeetingPoint> {
         let (address, job) = match (or_variable(self.address.clone(), "BURN_CCL_ADDR")?, launcher) {
             (Some(address), launcher) => {
+                // As PyTorch's `init_method` is written.
+                let address = address.strip_prefix("tcp://").unwrap_or(&address).to_owned();
                 check_address(&address)?;
                 (Address::Given(address), launcher.map(|it| it.job).unwrap_or_default())
             }
             (None, Some(Launcher { host: Some(host), job, .. })) => (Address::OnHost(host), job),
-            (None, Some(Launcher { name, .. })) => {
+            (None, Some(Launcher { description, .. })) => {
                 return invalid(format!(
-                    "{name} does not say where rank 0 is: set BURN_CCL_ADDR to its host and a free \
+                    "{description} does not say where rank 0 is: set BURN_CCL_ADDR to its host and a free \
                      port, such as node1:29500"
                 ));
             }
@@ -107,6 +123,10 @@ impl CollectiveConfig {
         let secret = self.secret.clone().map_or_else(Secret::from_env, Ok)?;
         Ok(MeetingPoint { address, secret, job })
     }
+}
+
+fn is_set(name: &str) -> bool {
+    matches!(variable::<String>(name), Ok(Some(_)))
 }
 
 fn check_address(address: &str) -> Result<()> {

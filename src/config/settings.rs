@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::variables::{invalid, is_on, or_variable, path_variable};
+use super::typed::{Count, Timeout};
+use super::variables::{
+    PathSetting, expand_home, invalid, is_on, or_variable, path_setting, setting,
+};
 use super::{CollectiveConfig, LinkChoice, VendorChoice};
 use crate::error::{CollectiveError, Result};
 use crate::link::MAX_CHANNELS;
@@ -14,6 +17,8 @@ use crate::strategies::{AllReduceStrategy, Catalog, ExecutionPlan, TuningTable};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// For `BURN_CCL_TRACE=on`.
+const TRACE_FOLDER: &str = "burn-ccl-traces";
 
 /// How a group behaves. Its subgroups inherit this.
 #[derive(Clone, Debug)]
@@ -62,36 +67,30 @@ impl CollectiveConfig {
         {
             return invalid(format!("{name} is a tree of arity 0; it needs at least 1"));
         }
-        let seconds =
-            or_variable(self.timeout.map(|timeout| timeout.as_secs_f64()), "BURN_CCL_TIMEOUT")?;
-        let timeout = match seconds {
-            Some(seconds) if seconds > 0.0 => {
-                Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-            }
-            Some(seconds) => {
-                return invalid(format!(
-                    "the timeout (BURN_CCL_TIMEOUT) must be above 0 s, not {seconds}"
-                ));
-            }
-            None => None,
-        };
-        let connections = or_variable(self.connections, "BURN_CCL_CONNECTIONS")?;
+        let timeout = setting(self.timeout.map(Timeout), "BURN_CCL_TIMEOUT")?.map(|it| it.0);
+        if timeout == Some(Duration::ZERO) {
+            return invalid(
+                "the timeout (BURN_CCL_TIMEOUT) must be above 0 s; for none, use `inf`",
+            );
+        }
+        let connections = setting(self.connections.map(Count), "BURN_CCL_CONNECTIONS")?;
+        let connections = connections.map(|Count(number)| number);
         if let Some(number) = connections.filter(|number| !(1..=MAX_CHANNELS).contains(number)) {
             return invalid(format!(
                 "the connections (BURN_CCL_CONNECTIONS) must be from 1 to {MAX_CHANNELS}, not {number}"
             ));
         }
-        let interface = or_variable(self.interface.clone(), "BURN_CCL_INTERFACE")?;
+        let interface = setting(self.interface.clone(), "BURN_CCL_INTERFACE")?;
         Ok(Settings {
             catalog: Arc::new(self.catalog()?),
             encrypts: is_on(self.encrypts, "BURN_CCL_ENCRYPT")?,
             installs_hooks: self.installs_hooks()?,
             interface: interface.as_deref().map(address_of).transpose()?,
             connections,
-            servers: or_variable(self.servers, "BURN_CCL_SERVERS")?.unwrap_or(0),
-            trace: self.trace.clone().or(path_variable("BURN_CCL_TRACE")),
-            link: or_variable(self.link, "BURN_CCL_LINK")?.unwrap_or_default(),
-            vendor: or_variable(self.vendor, "BURN_CCL_VENDOR")?.unwrap_or_default(),
+            servers: setting(self.servers.map(Count), "BURN_CCL_SERVERS")?.map_or(0, |it| it.0),
+            trace: self.trace.clone().or_else(trace_folder),
+            link: setting(self.link, "BURN_CCL_LINK")?.unwrap_or_default(),
+            vendor: setting(self.vendor, "BURN_CCL_VENDOR")?.unwrap_or_default(),
             host: or_variable(self.host.clone(), "BURN_CCL_HOST")?.unwrap_or_default(),
             join_timeout: timeout.unwrap_or(JOIN_TIMEOUT),
             call_timeout: timeout.unwrap_or(CALL_TIMEOUT),
@@ -104,18 +103,38 @@ impl CollectiveConfig {
 
     fn catalog(&self) -> Result<Catalog> {
         let mut plans = self.plans.clone();
-        for path in path_variable("BURN_CCL_PLANS").iter().flat_map(std::env::split_paths) {
+        for path in plan_files()? {
             plans.push(ExecutionPlan::load(path)?);
         }
-        let tuning = match (&self.tuning, path_variable("BURN_CCL_TUNING")) {
+        let tuning = match (&self.tuning, path_setting("BURN_CCL_TUNING")) {
             (Some(table), _) => table.clone(),
-            (None, Some(path)) if path.as_os_str() == "off" => TuningTable::default(),
-            (None, Some(path)) => TuningTable::load(path)?,
-            (None, None) => TuningTable::default_path()
+            (None, PathSetting::Off) => TuningTable::default(),
+            (None, PathSetting::Path(path)) => TuningTable::load(path)?,
+            (None, PathSetting::NotSet | PathSetting::On) => TuningTable::default_path()
                 .filter(|it| it.exists())
                 .map_or(Ok(TuningTable::default()), TuningTable::load)?,
         };
         Ok(Catalog::new(self.preferences, plans, tuning))
+    }
+}
+
+fn trace_folder() -> Option<PathBuf> {
+    match path_setting("BURN_CCL_TRACE") {
+        PathSetting::NotSet | PathSetting::Off => None,
+        PathSetting::On => Some(TRACE_FOLDER.into()),
+        PathSetting::Path(folder) => Some(folder),
+    }
+}
+
+fn plan_files() -> Result<Vec<PathBuf>> {
+    match path_setting("BURN_CCL_PLANS") {
+        PathSetting::NotSet | PathSetting::Off => Ok(Vec::new()),
+        PathSetting::On => invalid("BURN_CCL_PLANS must list plan files as PATH does, or be `off`"),
+        PathSetting::Path(list) => {
+            // `$BURN_CCL_PLANS:mine.json` leaves an empty entry if the variable was not set.
+            let paths = std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty());
+            Ok(paths.map(expand_home).collect())
+        }
     }
 }
 
