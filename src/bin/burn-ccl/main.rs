@@ -10,6 +10,7 @@ mod trace;
 mod tune;
 mod values;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -34,6 +35,10 @@ enum Command {
     /// Work on the traces that BURN_CCL_TRACE asks for
     #[command(subcommand)]
     Trace(trace::Command),
+    /// Part of `run`: shows it which signals the terminal sends to rank 0
+    #[cfg(unix)]
+    #[command(hide = true)]
+    Sentinel,
 }
 
 fn main() -> ExitCode {
@@ -46,9 +51,12 @@ fn main() -> ExitCode {
         Command::Tune(options) => tune::main(options).map(succeed),
         Command::Plan(command) => plan::main(command).map(succeed),
         Command::Trace(command) => trace::main(command).map(succeed),
+        #[cfg(unix)]
+        Command::Sentinel => run::sentinel().map(succeed),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("burn-ccl: {error}");
+        // `eprintln!` would panic if this cannot be written, and hide the status.
+        let _ = io::stderr().write_all(format!("burn-ccl: {error}\n").as_bytes());
         ExitCode::FAILURE
     })
 }

@@ -18,6 +18,7 @@ pub struct Options {
 }
 
 pub fn main(Options { address, aggregate }: Options) -> Result<()> {
+    let address = address.trim().trim_start_matches("tcp://");
     if !aggregate {
         let orchestrator = Orchestrator::start(address, Secret::from_env()?)?;
         println!("listening on {}", orchestrator.address());
@@ -27,7 +28,7 @@ pub fn main(Options { address, aggregate }: Options) -> Result<()> {
     }
     println!("aggregating for the jobs that meet at {address}");
     loop {
-        match serve_aggregation(&CollectiveConfig::default().with_global_address(&address)) {
+        match serve_aggregation(&CollectiveConfig::default().with_global_address(address)) {
             Ok(()) => {}
             Err(error @ (CollectiveError::Config(_) | CollectiveError::WrongSecret { .. })) => {
                 return Err(error.into());

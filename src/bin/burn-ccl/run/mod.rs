@@ -6,7 +6,7 @@ mod launch;
 mod output;
 mod process;
 mod remote;
-#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(unix, path = "unix/mod.rs")]
 #[cfg_attr(not(unix), path = "other.rs")]
 mod system;
 
@@ -18,6 +18,8 @@ use std::process::ExitCode;
 use burn_ccl::{MAX_RANKS, Orchestrator, Secret};
 
 use self::launch::Launch;
+#[cfg(unix)]
+pub use self::system::sentinel;
 use crate::error::Result;
 
 #[derive(clap::Args)]

@@ -5,9 +5,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 
 use super::launch::Launch;
-use super::output::Forwarder;
+use super::output::Output;
 use super::remote;
-use super::system::{self, Signal};
+use super::system::{self, Signal, Terminal};
 
 /// Killed when dropped, so that no error leaves a rank behind.
 pub struct Process {
@@ -18,18 +18,20 @@ pub struct Process {
 }
 
 impl Process {
-    /// An error keeps its `ErrorKind`, which decides the exit status, and names the program.
+    /// An error keeps its `ErrorKind`, which decides the exit status, and names the program. The
+    /// rank gets `terminal`, if there is one.
     pub fn start(
         launch: &Launch,
         rank: usize,
-        forwarders: &mut Vec<Forwarder>,
+        output: &mut Output,
+        terminal: Option<&mut Terminal>,
     ) -> io::Result<Self> {
         let (mut command, input) = match &launch.hosts[rank] {
             Some(host) => (remote::command(&launch.ssh, host), Stdio::piped()),
             None => {
                 let mut command = Command::new(&launch.command[0]);
                 command.args(&launch.command[1..]).envs(launch.variables(rank));
-                // Ranks are not in the terminal's foreground, so reading from it would stop them.
+                // Reading from a terminal that it has not been lent would stop a rank.
                 let has_input = rank == 0 && !io::stdin().is_terminal();
                 (command, if has_input { Stdio::inherit() } else { Stdio::null() })
             }
@@ -38,21 +40,19 @@ impl Process {
             .stdin(input)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let child = command.spawn().map_err(|error| {
+        let child = match terminal {
+            Some(terminal) => terminal.spawn(&mut command),
+            None => command.spawn(),
+        };
+        let child = child.map_err(|error| {
             io::Error::new(
                 error.kind(),
                 format!("cannot start {}: {error}", command.get_program().display()),
             )
         })?;
         let mut process = Self { child, remote: None, status: None };
-        let Child { stdin, stdout, stderr, .. } = &mut process.child;
-        forwarders.push(Forwarder::start(stdout.take().expect("piped"), io::stdout(), None)?);
-        forwarders.push(Forwarder::start(
-            stderr.take().expect("piped"),
-            io::stderr(),
-            Some(format!("[rank {rank}] ")),
-        )?);
-        if let Some(input) = stdin.take() {
+        output.forward(rank, &mut process.child)?;
+        if let Some(input) = process.child.stdin.take() {
             process.remote =
                 Some(remote::start_control_thread(input, remote::script(launch, rank)?)?);
         }

@@ -15,16 +15,26 @@ const HEARTBEAT: Duration = Duration::from_secs(3);
 
 /// `kill 0` reaches the whole session that sshd has made, and nothing else. So the rank and its
 /// children end when the connection does, or when it has been silent for 20 s.
+///
+/// That session has no shell with job control, so the system drops a SIGTSTP that nobody catches.
+/// SIGSTOP follows it, for every process but the watchdog.
 const WATCHDOG: &str = r#"
 exec 3<&0 </dev/null
 (
     trap '' HUP INT QUIT TERM USR1 USR2 TSTP
     signal=
+    watchdog=$(exec sh -c 'echo $PPID')
     while :; do
         { [ "$signal" = TSTP ] || { sleep 20 && kill -s KILL 0; }; } &
         read -r signal <&3 || kill -s KILL 0
         kill -s KILL $! && wait $!
         [ -z "$signal" ] || kill -s "$signal" 0
+        [ "$signal" = TSTP ] || continue
+        set -- $(ps -A -o pid= -o pgid=)
+        while [ $# -gt 1 ]; do
+            [ "$2" != $$ ] || [ "$1" = "$watchdog" ] || kill -s STOP "$1"
+            shift 2
+        done
     done
 ) >/dev/null 2>&1 &
 trap : HUP INT QUIT TERM USR1 USR2 TSTP
