@@ -11,6 +11,8 @@ mod harness;
 #[cfg(all(feature = "cli", unix))]
 mod hooks;
 mod joining;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod launching;
 mod mistakes;
 mod mscclpp;
 mod network;
