@@ -15,10 +15,11 @@ use crate::commands::{BURN_CCL, Running};
 
 const ENTER_SCREEN: &str = "\x1b[?1049h";
 const LEAVE_SCREEN: &str = "\x1b[?1049l";
-/// What every rank's script starts with.
+/// What every rank's script starts with. `dash` runs a foreground command by `vfork`, in which it
+/// cannot be stopped.
 const PRELUDE: &str = r#"
     echo $$ >new-$BURN_CCL_RANK; mv new-$BURN_CCL_RANK pid-$BURN_CCL_RANK
-    await() { until [ -e $1 ]; do sleep 0.01; done; }
+    await() { until [ -e $1 ]; do sleep 0.01 & wait; done; }
     rank0() { [ $BURN_CCL_RANK = 0 ]; }
 "#;
 
@@ -150,6 +151,24 @@ fn lines_wait_for_a_dashboard_and_the_terminal_is_restored_however_it_ends() {
         assert!(shown.lines().count() > 40_000);
         assert_eq!(session.modes(), modes);
     }
+}
+
+#[test]
+fn lines_go_on_waiting_for_a_dashboard_that_stops_itself() {
+    let mut session = Session::start(
+        r#"rank0 || { await raw; echo line; touch written; exit; }
+        stty raw; touch raw; await written; sleep 0.3; kill -TSTP $$
+        sleep 0.3; printf drawn; stty -raw"#,
+    );
+    let modes = session.modes();
+    session.press("$RUN\n");
+    let before = session.expect("prompt> ");
+    assert_eq!(session.modes(), modes);
+    // Longer than lines wait for a dashboard to leave its screen.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    session.press("fg\n");
+    assert!(!(before + &session.expect("drawn")).contains("line"));
+    assert!(session.expect_status(0).contains("line"));
 }
 
 #[test]

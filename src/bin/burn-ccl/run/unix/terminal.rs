@@ -25,6 +25,8 @@ pub struct Terminal {
     modes: Termios,
     /// Whether rank 0 is in the foreground.
     is_lent: Arc<AtomicBool>,
+    /// Whether rank 0 was suspended in raw mode, and so may still be on a screen of its own.
+    is_suspended_raw: Arc<AtomicBool>,
     borrower: Option<Borrower>,
 }
 
@@ -53,15 +55,17 @@ impl Terminal {
         }
         let modes = termios::tcgetattr(stdin()).ok()?;
         signals::block_terminal_stops();
-        Some(Self { modes, is_lent: Arc::default(), borrower: None })
+        let (is_lent, is_suspended_raw) = Default::default();
+        Some(Self { modes, is_lent, is_suspended_raw, borrower: None })
     }
 
     /// A function that says whether rank 0 has the terminal in raw mode, as a dashboard does.
     pub fn raw_mode_probe(&self) -> impl Fn() -> bool + Send + 'static {
-        let is_lent = self.is_lent.clone();
+        let (is_lent, is_suspended_raw) = (self.is_lent.clone(), self.is_suspended_raw.clone());
         move || {
-            is_lent.load(Ordering::Relaxed)
-                && termios::tcgetattr(stdin()).is_ok_and(|it| is_raw(&it))
+            let is_raw_now = || termios::tcgetattr(stdin()).is_ok_and(|modes| is_raw(&modes));
+            is_suspended_raw.load(Ordering::Relaxed)
+                || is_lent.load(Ordering::Relaxed) && is_raw_now()
         }
     }
 
@@ -134,10 +138,12 @@ impl Terminal {
             let _ = process::kill_process_group(borrower.group, process::Signal::WINCH);
         }
         self.is_lent.store(tcsetpgrp(stdin(), borrower.group).is_ok(), Ordering::Relaxed);
+        self.is_suspended_raw.store(false, Ordering::Relaxed);
     }
 
     /// Returns the terminal to the launcher, with the modes that it started with.
     pub fn suspend(&mut self) {
+        self.is_suspended_raw.store(self.raw_mode_probe()(), Ordering::Relaxed);
         self.restore();
         self.is_lent.store(false, Ordering::Relaxed);
     }
@@ -164,6 +170,7 @@ impl Terminal {
             let _ = stdout().and_then(|mut terminal| terminal.write_all(RESET_SCREEN));
         }
         self.is_lent.store(false, Ordering::Relaxed);
+        self.is_suspended_raw.store(false, Ordering::Relaxed);
         sentinel?.end().and_then(from_terminal)
     }
 }
