@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use crate::rank::Rank;
 use crate::signature::ROLL_CALL;
 
 pub(crate) type Result<T, E = CollectiveError> = std::result::Result<T, E>;
@@ -112,10 +113,16 @@ pub enum CollectiveError {
     },
 
     /// A rank left the group while another still needed it.
-    #[error("rank {rank} has finished, after {calls} collective calls, while others go on")]
+    #[error(
+        "rank {rank} has finished, after {calls} collective calls, while others go on{}",
+        job_rank.map(|job_rank| in_the_job(*rank, job_rank)).unwrap_or_default()
+    )]
+    #[non_exhaustive]
     Finished {
         /// The rank that left.
         rank: usize,
+        /// Its number in the whole job, if this is a subgroup.
+        job_rank: Option<usize>,
         /// How many collective calls it made.
         calls: u64,
     },
@@ -146,7 +153,27 @@ pub enum CollectiveError {
         others: String,
     },
 
-    /// The orchestrator, which runs apart from the ranks, can no longer be reached.
+    /// Ranks wait for each other in a cycle, and no thread is left that could end it.
+    #[error("ranks wait for each other in a cycle:{cycle}")]
+    #[non_exhaustive]
+    Deadlock {
+        /// Their numbers in the whole job. Each waits for the next, and the last for the first.
+        ranks: Vec<usize>,
+        /// What each of them waits for, a line each.
+        cycle: String,
+    },
+
+    /// A rank that this call needs will not come, since another of its groups has failed.
+    #[error("another group of these ranks has failed: {cause}")]
+    #[non_exhaustive]
+    OtherGroupFailed {
+        /// That group's error.
+        cause: String,
+        /// Whether that [is survivable](Self::is_survivable).
+        is_survivable: bool,
+    },
+
+    /// The orchestrator went away before all had joined.
     #[error("the orchestrator is lost: {0}")]
     OrchestratorLost(String),
 
@@ -188,7 +215,32 @@ impl CollectiveError {
                 | Self::NeverJoined { .. }
                 | Self::Finished { .. }
                 | Self::OrchestratorLost(_)
+                | Self::OtherGroupFailed { is_survivable: true, .. }
         )
+    }
+
+    /// The rank that has gone or stalled, if this names one.
+    pub(crate) fn blamed(&self) -> Option<Rank> {
+        match self {
+            Self::Lost { rank, .. } | Self::Timeout { rank, .. } => Some(Rank(*rank as u32)),
+            Self::NeverJoined { missing, .. } => Some(Rank(*missing.first()? as u32)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn finished(rank: Rank, calls: u64) -> Self {
+        Self::Finished { rank: rank.index(), job_rank: None, calls }
+    }
+
+    /// What this error is to another group that it holds up.
+    pub(crate) fn in_other_group(&self) -> Self {
+        match self {
+            Self::OtherGroupFailed { .. } => self.clone(),
+            _ => Self::OtherGroupFailed {
+                cause: self.to_string(),
+                is_survivable: self.is_survivable(),
+            },
+        }
     }
 
     pub(crate) fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
@@ -222,6 +274,10 @@ fn advice(calls: &[String; 2]) -> &'static str {
         true => "; a loss that calls a collective needs samples on every rank in every step",
         false => "",
     }
+}
+
+pub(crate) fn in_the_job(rank: usize, job_rank: usize) -> String {
+    format!(" (rank {rank} of this subgroup is rank {job_rank} of the job)")
 }
 
 /// Writes `rank 1, rank 4`, cut short where the list would fill a screen.

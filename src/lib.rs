@@ -35,11 +35,11 @@
 //! | `device` | Host or device memory, and the routes for the latter: one device, IPC, NCCL, staging |
 //! | `group` | Forms, splits and shrinks groups; the orchestrator; a rank's endpoint |
 //! | `config` | Settings, from code and from the environment |
-//! | `executor` | Runs one rank's plan over links and kernels; holds the one wait loop |
+//! | `executor` | Runs one rank's plan over links and kernels; holds the one way to wait |
 //! | `global` | Between hosts: handshake, encrypted streams, TCP link |
 //! | `local` | Within a host: one link, over the heap or a shared mapping |
 //! | `trace` | Totals, trace files and `tracing` events |
-//! | `health` | Faults, departures and each rank's last calls |
+//! | `health` | Faults, departures, cycles of waits and each rank's last calls |
 //! | `kernels` | The N-to-M reduce, in vector code and in CubeCL |
 //! | `strategies` | Plans, their generators, the selector, the verifier and plan files |
 //! | `link`, `signature`, `collective`, `element`, `rank`, `error` | The words that the others share |

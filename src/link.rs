@@ -101,6 +101,17 @@ impl From<io::Error> for LinkError {
 
 pub(crate) type LinkResult<T> = Result<T, LinkError>;
 
+/// What a link can tell of a peer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Presence {
+    /// Its end would show, in order with the data.
+    Connected,
+    /// Its end would not show.
+    Unconnected,
+    /// Nothing more will come from it, beyond what is here already.
+    Gone,
+}
+
 /// One rank's end of its connections to some peers.
 ///
 /// A step first waits until all its messages have [`arrived`](Self::arrived) and all its peers
@@ -128,7 +139,7 @@ pub(crate) trait Link: Send {
         landing: Option<*mut u8>,
     ) -> LinkResult<bool>;
 
-    /// The next message's envelope, for an aggregation server, which cannot know it in advance.
+    /// The next message's envelope, for a receiver that cannot know it in advance.
     fn envelope(&mut self, _peer: Rank) -> LinkResult<Option<Envelope>> {
         Ok(None)
     }
@@ -173,8 +184,12 @@ pub(crate) trait Link: Send {
     /// Sleeps until `peer` may have acted, or for `limit`.
     fn sleep(&mut self, peer: Rank, limit: Duration);
 
-    /// Whether nothing more will come from `peer`, beyond what is here already.
-    fn is_gone(&self, peer: Rank, has_left: bool) -> bool;
+    fn presence(&self, peer: Rank) -> Presence;
+
+    /// Fails if the way to `peer` is cut. It may take a system call, so it is for long waits.
+    fn check(&self, _peer: Rank) -> LinkResult<()> {
+        Ok(())
+    }
 
     /// Ends all traffic after a failure, and stops using any payload that was peeked at.
     fn withdraw(&mut self);

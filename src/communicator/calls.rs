@@ -5,9 +5,10 @@ use std::ops::{Deref, DerefMut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::background;
 use super::blocks::{self, Counts};
 use super::buffer::{Buffer, Untyped};
-use super::handle::{self, Handle};
+use super::handle::Handle;
 use super::shared::SharedSlice;
 use super::tuner::{self, Finding};
 use super::{Communicator, messages, whole};
@@ -223,7 +224,7 @@ impl Communicator {
         &self,
         calls: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Handle<T> {
-        handle::start(self, Ok(Traffic::Collectives(0)), calls)
+        background::start(self, Ok(Traffic::Collectives(0)), calls)
     }
 
     /// Starts [`send_slice`](Self::send_slice) in the background. The handle gives `values` back.
@@ -231,17 +232,20 @@ impl Communicator {
     where
         B: Deref<Target = [T]> + Send + 'static,
     {
-        handle::start_send(self, to, move |comm| comm.send_slice(&values, to).map(|()| values))
+        background::start_send(self, to, move |comm| comm.send_slice(&values, to).map(|()| values))
     }
 
     /// Starts [`receive_slice`](Self::receive_slice) in the background. The handle gives `values`
-    /// back, filled.
+    /// back, filled. If it is dropped, the message goes to the next receive.
     pub fn start_receive_slice<T: Element, B>(&self, mut values: B, from: usize) -> Handle<B>
     where
         B: DerefMut<Target = [T]> + Send + 'static,
     {
         let receive = move |comm: &Self| comm.receive_slice(&mut values, from).map(|()| values);
-        handle::start_receive(self, from, receive)
+        let message_of = |values: B, _: &Self| {
+            messages::message_of(DataType::of::<T>(), bytemuck::cast_slice(&values))
+        };
+        background::start_receive(self, from, receive, message_of)
     }
 
     /// [`start_send_slice`](Self::start_send_slice) for untyped memory.
@@ -249,7 +253,7 @@ impl Communicator {
     where
         B: Deref<Target = [u8]> + Send + 'static,
     {
-        handle::start_send(self, to, move |comm| {
+        background::start_send(self, to, move |comm| {
             let memory = Untyped::new(data_type, &bytes, &mut []);
             comm.send_receive_untyped(memory, Some(to), None).map(|()| bytes)
         })
@@ -265,10 +269,12 @@ impl Communicator {
     where
         B: DerefMut<Target = [u8]> + Send + 'static,
     {
-        handle::start_receive(self, from, move |comm| {
+        let receive = move |comm: &Self| {
             let memory = Untyped::in_place(data_type, &mut bytes);
             comm.send_receive_untyped(memory, None, Some(from)).map(|()| bytes)
-        })
+        };
+        let message_of = move |bytes: B, _: &Self| messages::message_of(data_type, &bytes);
+        background::start_receive(self, from, receive, message_of)
     }
 
     /// Allocates `length` zeros in shared memory. This is not a collective call, and ranks may mix

@@ -1,6 +1,5 @@
-//! Non-blocking calls.
+//! The result of a non-blocking call.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
@@ -9,16 +8,15 @@ use std::thread::{self, Thread};
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use parking_lot::Mutex;
 
-use super::Communicator;
-use crate::device::on_callers_stream;
-use crate::error::{CollectiveError, Result};
-use crate::executor::Job;
-use crate::group::{Endpoint, Traffic};
+use crate::error::Result;
+use crate::group::Endpoint;
+use crate::health::ThreadState;
 
 /// The result of a call that runs in the background: [`wait`](Self::wait) for it,
 /// [`test`](Self::test) it, or `.await` it on any runtime.
 ///
-/// Dropping a handle discards the result. The call goes on, since other ranks count on it.
+/// Dropping a handle discards the result. The call goes on, since other ranks count on it. A receive
+/// is cancelled instead, and its message goes to the next receive.
 #[must_use = "the call's result, and any error, is in its handle"]
 pub struct Handle<T> {
     result: Receiver<Result<T>>,
@@ -27,12 +25,42 @@ pub struct Handle<T> {
     may_spin: bool,
     /// Alive for as long as the call is pending.
     endpoint: Weak<Endpoint>,
+    /// The thread that runs the call.
+    pub(super) worker: Option<Arc<ThreadState>>,
+    pub(super) canceller: Option<Arc<dyn Canceller<T>>>,
+}
+
+/// Deals with a call whose handle is dropped.
+pub(super) trait Canceller<T>: Send + Sync {
+    /// Returns whether that is in time. Otherwise the result has been made, and is on its way.
+    fn cancel(&self) -> bool;
+
+    fn take_back(&self, result: T);
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        if let Some(canceller) = &self.canceller
+            && self.check_process().is_ok()
+            && !canceller.cancel()
+            && let Ok(Ok(result)) = self.result.recv()
+        {
+            canceller.take_back(result);
+        }
+    }
 }
 
 impl<T> Handle<T> {
     /// Blocks until the call has ended.
     pub fn wait(self) -> Result<T> {
         self.check_process()?;
+        match &self.worker {
+            Some(worker) => worker.block_on(|| self.receive()),
+            None => self.receive(),
+        }
+    }
+
+    fn receive(&self) -> Result<T> {
         // `recv` spins for some microseconds before it sleeps.
         if !self.may_spin {
             *self.waker.lock() = Some(Arc::new(Unparker(thread::current())).into());
@@ -78,72 +106,26 @@ impl Wake for Unparker {
 }
 
 /// The other end of a [`Handle`].
-struct Promise<T> {
+pub(super) struct Promise<T> {
     result: Sender<Result<T>>,
     waker: Arc<Mutex<Option<Waker>>>,
 }
 
 impl<T> Promise<T> {
-    fn new(endpoint: &Arc<Endpoint>) -> (Self, Handle<T>) {
+    pub fn new(endpoint: &Arc<Endpoint>) -> (Self, Handle<T>) {
         let (may_spin, endpoint) = (endpoint.group().has_spare_cores, Arc::downgrade(endpoint));
         let ((sender, result), waker) = (crossbeam_channel::bounded(1), Arc::default());
         (
             Self { result: sender, waker: Arc::clone(&waker) },
-            Handle { result, waker, may_spin, endpoint },
+            Handle { result, waker, may_spin, endpoint, worker: None, canceller: None },
         )
     }
 
-    fn fulfil(self, result: Result<T>) {
+    pub fn fulfil(self, result: Result<T>) {
         let _ = self.result.send(result);
         // Before the wake-up, or a wait after `.await` could find the channel empty and still open.
         drop(self.result);
         let waker = self.waker.lock().take();
         waker.into_iter().for_each(Waker::wake);
     }
-}
-
-/// Runs `calls` on the worker of the queue for `traffic`.
-pub fn start<T: Send + 'static>(
-    comm: &Communicator,
-    traffic: Result<Traffic>,
-    calls: impl FnOnce(&Communicator) -> Result<T> + Send + 'static,
-) -> Handle<T> {
-    let (endpoint, clone) = (&comm.endpoint, comm.clone());
-    endpoint.note_use();
-    let work = on_callers_stream(move || {
-        let result = catch_unwind(AssertUnwindSafe(|| calls(&clone)));
-        result.unwrap_or_else(|_| Err(clone.endpoint.fail_by_panic()))
-    });
-    let (promise, handle) = Promise::new(endpoint);
-    let job: Job = Box::new(move || {
-        let result = work();
-        Box::new(move || promise.fulfil(result))
-    });
-    let no_thread =
-        |error| endpoint.fail_later_calls(CollectiveError::system("start a thread", error));
-    let submit = |traffic| endpoint.queue(traffic).submit(job).map_err(no_thread);
-    match endpoint.check_process().and(traffic).and_then(submit) {
-        Ok(()) => handle,
-        Err(error) => {
-            let (promise, handle) = Promise::new(endpoint);
-            promise.fulfil(Err(error));
-            handle
-        }
-    }
-}
-
-pub fn start_send<T: Send + 'static>(
-    comm: &Communicator,
-    to: usize,
-    send: impl FnOnce(&Communicator) -> Result<T> + Send + 'static,
-) -> Handle<T> {
-    start(comm, comm.endpoint.check_rank("destination", to).map(Traffic::To), send)
-}
-
-pub fn start_receive<T: Send + 'static>(
-    comm: &Communicator,
-    from: usize,
-    receive: impl FnOnce(&Communicator) -> Result<T> + Send + 'static,
-) -> Handle<T> {
-    start(comm, comm.endpoint.check_rank("source", from).map(Traffic::From), receive)
 }

@@ -67,7 +67,7 @@ impl Communicator {
 
     /// How many times the job has re-formed before this group: 0 for its first.
     pub fn generation(&self) -> u64 {
-        self.endpoint.group().lineage.generation
+        self.endpoint.group().generation()
     }
 
     /// What this rank's calls have come to so far.

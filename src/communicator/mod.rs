@@ -3,10 +3,11 @@
 //! Its methods are in [`lifecycle`] and [`calls`], and each hands its work on. [`whole`] and
 //! [`blocks`] check a call's arguments, and describe it for the layers below.
 
+pub(crate) mod background;
 pub(crate) mod blocks;
 mod buffer;
 mod calls;
-pub(crate) mod handle;
+mod handle;
 mod lifecycle;
 mod messages;
 mod shared;

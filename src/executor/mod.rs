@@ -28,7 +28,7 @@ pub(crate) use self::queue::{Job, WorkQueue};
 pub(crate) use self::run::Run;
 use self::run::Workspace;
 use self::tiling::Tiling;
-pub(crate) use self::wait::complete;
+pub(crate) use self::wait::{complete, complete_either};
 pub(crate) use self::watchdog::{Poller, WaitContext};
 use crate::collective::Collective;
 use crate::kernels::Kernel;

@@ -13,6 +13,7 @@ use crossbeam_channel::Sender;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Executor;
+use crate::health::ThreadState;
 
 /// Does the work, and returns a closure that delivers the result. That runs once the job no longer
 /// counts as pending, so whoever gets the result finds the queue idle.
@@ -28,6 +29,7 @@ pub(crate) struct WorkQueue {
 struct Worker {
     jobs: Sender<Job>,
     thread: ThreadId,
+    state: Arc<ThreadState>,
 }
 
 impl Worker {
@@ -58,16 +60,23 @@ impl WorkQueue {
 
     #[inline(never)]
     fn wait_for_worker(&self) {
-        if self.worker.get().is_some_and(Worker::is_this_thread) {
+        let Some(worker) = self.worker.get().filter(|worker| !worker.is_this_thread()) else {
             return;
-        }
+        };
         let (done, is_done) = crossbeam_channel::bounded(1);
         // The worker is running already, so this cannot fail.
         let _ = self.submit(Box::new(move || Box::new(move || _ = done.send(()))));
-        let _ = is_done.recv();
+        let _ = worker.state.block_on(|| is_done.recv());
     }
 
-    pub fn submit(&self, job: Job) -> io::Result<()> {
+    /// Whether [`lock`](Self::lock) would have to wait.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.pending.load(Ordering::Acquire) > 0 || self.executor.is_locked()
+    }
+
+    /// Returns the thread that runs the job.
+    pub fn submit(&self, job: Job) -> io::Result<Arc<ThreadState>> {
         let worker = match self.worker.get() {
             Some(worker) => worker,
             // If two threads get here at once, one's worker ends again, having had no job.
@@ -83,19 +92,21 @@ impl WorkQueue {
             self.pending.fetch_add(1, Ordering::Release);
             worker.jobs.send(job).expect("the worker lives as long as its queue");
         }
-        Ok(())
+        Ok(worker.state.clone())
     }
 
     fn start_worker(&self) -> io::Result<Worker> {
         let (jobs, queue) = crossbeam_channel::unbounded::<Job>();
-        let pending = self.pending.clone();
+        let (pending, state) = (self.pending.clone(), ThreadState::of_worker(self.pending.clone()));
+        let own_state = state.clone();
         let handle = thread::Builder::new().name("burn-ccl worker".into()).spawn(move || {
+            own_state.install();
             for job in queue {
                 let deliver = job();
                 pending.fetch_sub(1, Ordering::Release);
                 deliver();
             }
         })?;
-        Ok(Worker { jobs, thread: handle.thread().id() })
+        Ok(Worker { jobs, thread: handle.thread().id(), state })
     }
 }

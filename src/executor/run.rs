@@ -1,8 +1,7 @@
 //! One call in progress: it goes as far as it can without waiting, then says whom it needs.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::buffers::Buffers;
 use super::call::Call;
@@ -14,6 +13,7 @@ use crate::link::{Envelope, Incoming, Outgoing, Role, ZeroCopy};
 use crate::rank::Rank;
 use crate::strategies::Operand::{self, Input, Output};
 use crate::strategies::Step;
+use crate::trace::{Event, Track};
 
 /// Memory that runs reuse, so that a repeated call allocates nothing.
 #[derive(Default)]
@@ -45,10 +45,10 @@ pub(crate) struct Run<'a> {
     pub(super) tiles: u64,
     is_finished: bool,
     /// Of the whole call.
-    pub bytes: usize,
+    bytes: usize,
     pub bytes_sent: u64,
     /// For peers, if the call is timed.
-    pub waited: Duration,
+    pub(super) waited: Duration,
 }
 
 /// The bytes that one tile of a step covers in the input and in the output.
@@ -116,8 +116,28 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub fn strategy(&self) -> &Arc<str> {
-        &self.program.name
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// For a trace, if the run began at `start` and ends now.
+    pub fn event(&self, track: Track, call: u64, start: Instant) -> Event {
+        Event {
+            track,
+            call,
+            signature: self.envelope.signature,
+            strategy: self.program.name.clone(),
+            bytes: self.bytes,
+            bytes_sent: self.bytes_sent,
+            start,
+            duration: start.elapsed(),
+            waited: self.waited,
+        }
+    }
+
+    /// For a message: whether this is its sending side.
+    pub(super) fn sends(&self) -> bool {
+        self.program.steps.iter().any(|it| peers(&it.step.destinations).next().is_some())
     }
 
     pub fn envelope(&self) -> &Envelope {

@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use super::*;
 use crate::collective::Collective;
 use crate::element::{DataType, ReduceOperation};
-use crate::link::{Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role, ZeroCopy};
+use crate::link::{
+    Incoming, Link, LinkError, LinkResult, Outgoing, Presence, Queue, Role, ZeroCopy,
+};
 use crate::local::{Allocation, LocalLink, MemoryFile, Segment};
 use crate::signature::Signature;
 use crate::strategies::Operand::{self, Input, Loan, Output, Peer, Reply};
@@ -84,8 +86,8 @@ impl Link for Network {
 
     fn sleep(&mut self, _: Rank, _: Duration) {}
 
-    fn is_gone(&self, _: Rank, _: bool) -> bool {
-        false
+    fn presence(&self, _: Rank) -> Presence {
+        Presence::Connected
     }
 
     fn withdraw(&mut self) {}

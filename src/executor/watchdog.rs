@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::links::Failure;
 use crate::error::{CollectiveError, Result};
-use crate::health::{CallNumber, Health, Notice, REPORT_PERIOD, mismatch};
+use crate::health::{
+    AwakeClock, CallNumber, Health, Need, Notice, REPORT_PERIOD, Wait, WaitEntry, mismatch, warn,
+};
 use crate::link::LinkError;
 use crate::rank::Rank;
 use crate::signature::Signature;
@@ -14,6 +16,10 @@ pub const YIELD_FOR: Duration = Duration::from_millis(1);
 /// Bounds how late a sleeper notices a fault.
 pub const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 const FIRST_REPORT: Duration = Duration::from_millis(100);
+/// By then a rank that has turned to a shrink has had its last message delivered.
+const FIRST_INTERRUPTION: Duration = Duration::from_secs(1);
+/// Shorter waits are not searched for cycles. That leaves a second or two for the proof.
+const FIRST_SEARCH: Duration = Duration::from_secs(3);
 const FIRST_WARNING: Duration = Duration::from_secs(60);
 /// How long a rank whose link broke waits to hear the cause, before it blames its neighbour.
 const WAIT_FOR_CAUSE: Duration = Duration::from_millis(600);
@@ -51,7 +57,10 @@ impl WaitContext<'_> {
     #[cold]
     pub(super) fn diagnose(&self, (peer, error): Failure, signature: Signature) -> CollectiveError {
         let suspicion = match error {
-            LinkError::Broken(cause) => CollectiveError::Lost { rank: peer.index(), cause },
+            LinkError::Broken(cause) => CollectiveError::Lost {
+                rank: peer.index(),
+                cause: format!("{cause}, as seen from {}", self.rank),
+            },
             LinkError::Exhausted(error) => {
                 return CollectiveError::system(format!("connect {} to {peer}", self.rank), error);
             }
@@ -90,26 +99,53 @@ impl WaitContext<'_> {
 }
 
 /// Times one wait.
-pub struct Watchdog {
+pub struct Watchdog<'a> {
     /// The number under which the wait is reported.
     reported_call: Option<CallNumber>,
     since: Instant,
+    clock: AwakeClock,
     next_report: Duration,
     next_warning: Duration,
+    /// The wait as the deadlock detector knows it.
+    entry: Option<(Vec<(Rank, Need)>, WaitEntry<'a>)>,
 }
 
-impl Watchdog {
+impl<'a> Watchdog<'a> {
     pub fn start(reported_call: Option<CallNumber>) -> Self {
         Self {
             reported_call,
             since: Instant::now(),
+            clock: AwakeClock::start(5 * LONGEST_SLEEP),
             next_report: FIRST_REPORT,
             next_warning: FIRST_WARNING,
+            entry: None,
         }
     }
 
-    pub fn waited(&self) -> Duration {
-        self.since.elapsed()
+    pub fn waited(&mut self) -> Duration {
+        self.clock.elapsed()
+    }
+
+    /// Fails if a rank that this thread `needs` waits for this thread in turn. To be called after
+    /// each look at the links.
+    pub fn check_for_deadlock(
+        &mut self,
+        context: &WaitContext<'a>,
+        signature: Signature,
+        needs: &[(Rank, Need)],
+    ) -> Result<()> {
+        let (health, waited) = (context.health, self.waited());
+        let interruption =
+            || needs.iter().find_map(|need| health.interruption(need.0, context.call));
+        if let Some(error) = (waited > FIRST_INTERRUPTION).then(interruption).flatten() {
+            return Err(error);
+        } else if waited < FIRST_SEARCH {
+            return Ok(());
+        }
+        self.entry.take_if(|(known, _)| known != needs);
+        let enter = || (needs.to_vec(), health.waits.enter(describe(context, signature, needs)));
+        self.entry.get_or_insert_with(enter).1.poll();
+        context.failure().map_or(Ok(()), Err)
     }
 
     /// Fails if the wait for `peer` is pointless or too long. Otherwise tells the group of it from
@@ -135,8 +171,7 @@ impl Watchdog {
         if waited >= self.next_warning {
             self.next_warning *= 2;
             let (rank, seconds, straggler) = (context.rank, waited.as_secs(), straggler());
-            tracing::warn!("{rank} has waited {seconds} s for {straggler} in {signature}");
-            eprintln!("burn-ccl: {rank} has waited {seconds} s for {straggler} in {signature}");
+            warn(&format!("{rank} has waited {seconds} s for {straggler} in {signature}"));
         }
         Ok(())
     }
@@ -158,11 +193,29 @@ impl Watchdog {
     }
 }
 
+fn describe(context: &WaitContext, signature: Signature, needs: &[(Rank, Need)]) -> Wait {
+    let job_ranks = &context.health.job_ranks;
+    let phrase = |&(peer, need): &(Rank, Need)| match (need, job_ranks.of(peer)) {
+        (Need::Collective(_), peer) => format!("for rank {peer} in {signature}"),
+        (Need::ToSend, peer) => format!("to send to rank {peer}"),
+        (Need::ToReceive, peer) => format!("to receive from rank {peer}"),
+    };
+    let phrases: Vec<_> = needs.iter().map(phrase).collect();
+    let (job_rank, place) =
+        (job_ranks.of(context.rank), if job_ranks.is_subgroup() { ", in a subgroup" } else { "" });
+    Wait {
+        rank: (context.health.group, context.rank),
+        needs: needs.to_vec(),
+        job_rank,
+        text: format!("rank {job_rank} waits {}{place}", phrases.join(" and ")),
+    }
+}
+
 /// A wait for something that cannot wake a sleeper, and so is polled.
 pub(crate) struct Poller<'a> {
     context: WaitContext<'a>,
     signature: Signature,
-    watchdog: Watchdog,
+    watchdog: Watchdog<'a>,
 }
 
 impl<'a> Poller<'a> {
@@ -183,7 +236,9 @@ impl<'a> Poller<'a> {
             std::thread::sleep(LONGEST_SLEEP.min(waited / 100));
         }
         if let Some(peer) = peer {
-            return watchdog.check(context, *signature, peer);
+            watchdog.check(context, *signature, peer)?;
+            let need = Need::Collective(context.call.unwrap_or(0));
+            return watchdog.check_for_deadlock(context, *signature, &[(peer, need)]);
         } else if let Some(error) = context.failure() {
             return Err(error);
         } else if waited >= context.timeout {

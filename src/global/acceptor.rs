@@ -9,10 +9,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use socket2::SockRef;
 
 use super::fork::Uninherited;
+use super::greeting::Greeting;
 use super::handshake;
 use super::secret::Secret;
 use super::stream::SecureStream;
@@ -30,7 +30,7 @@ pub struct Acceptor {
 
 impl Acceptor {
     /// Calls `serve` with each connection and its first message, on a thread of its own.
-    pub fn start<Greeting: DeserializeOwned>(
+    pub fn start(
         listener: TcpListener,
         secret: Secret,
         serve: impl Fn(SecureStream, Greeting) + Send + Sync + 'static,
@@ -38,10 +38,11 @@ impl Acceptor {
         // All ranks of a large job call at once.
         SockRef::from(&listener).listen(4096)?;
         let (address, stop) = (listener.local_addr()?, Arc::new(AtomicBool::new(false)));
-        let shared = Arc::new((secret, serve, Mutex::new(VecDeque::<(u64, TcpStream)>::new())));
+        let shared =
+            Arc::new((secret, serve, Mutex::new(VecDeque::<(u64, Uninherited<TcpStream>)>::new())));
         let admit = move |ticket: u64, socket: TcpStream| {
             let mut unauthenticated = shared.2.lock();
-            unauthenticated.push_back((ticket, socket.try_clone()?));
+            unauthenticated.push_back((ticket, Uninherited::new(socket.try_clone()?)));
             if unauthenticated.len() > MAX_UNAUTHENTICATED {
                 let _ =
                     unauthenticated.pop_front().map(|(_, oldest)| oldest.shutdown(Shutdown::Both));

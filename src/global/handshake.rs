@@ -8,19 +8,24 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
+use super::fork::Uninherited;
 use super::secret::Secret;
 use super::stream::SecureStream;
+use super::tcp_state::check_answers;
 
 /// The last byte is the version of every protocol and of the shared-memory layout.
-const MAGIC: [u8; 8] = *b"burnccl\x03";
+const MAGIC: [u8; 8] = *b"burnccl\x04";
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// A public key and a tag.
 const MESSAGE: usize = 48;
 /// How long either side waits for the other before it has proved itself.
 pub const DEADLINE: Duration = Duration::from_secs(10);
+/// How long a host gets to accept a connection, which it does for a stopped process too.
+const CONNECT_LIMIT: Duration = Duration::from_secs(6);
 
 #[derive(Debug, thiserror::Error)]
 pub enum HandshakeError {
@@ -32,6 +37,33 @@ pub enum HandshakeError {
     NotBurnCcl,
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// Whether this process lacks descriptors or memory, which is no fault of the other side's.
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    cfg_select! {
+        unix => matches!(
+            error.raw_os_error(),
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+        ),
+        _ => error.kind() == io::ErrorKind::OutOfMemory,
+    }
+}
+
+/// Whether the other side has dropped the connection. It does so to a caller that stalls, as one does
+/// that is stopped for a while, and when very many call at once.
+pub fn is_hang_up(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+    )
+}
+
+fn connect(address: SocketAddr, limit: Duration) -> io::Result<Uninherited<TcpStream>> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    let socket = Uninherited::new(TcpStream::from(socket));
+    SockRef::from(&*socket).connect_timeout(&address.into(), limit)?;
+    Ok(socket)
 }
 
 fn noise(secret: &Secret, is_caller: bool) -> Result<snow::HandshakeState, snow::Error> {
@@ -49,22 +81,55 @@ pub fn dial(
     limit: Duration,
 ) -> Result<SecureStream, HandshakeError> {
     let deadline = Instant::now() + limit;
-    let socket = TcpStream::connect_timeout(&address, limit)?;
+    open(connect(address, limit)?, secret, |_| Ok(deadline))
+}
+
+/// Waits for the callee as [`await_answer`] does.
+pub fn dial_patiently(
+    address: SocketAddr,
+    secret: &Secret,
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<SecureStream, HandshakeError> {
+    let wait =
+        |socket: &TcpStream| await_answer(socket, is_wanted).map(|()| Instant::now() + DEADLINE);
+    open(connect(address, CONNECT_LIMIT)?, secret, wait)
+}
+
+/// Returns once there is something to read. It waits for as long as the other host answers, and the
+/// connection `is_wanted`.
+pub fn await_answer(socket: &TcpStream, is_wanted: &dyn Fn() -> bool) -> io::Result<()> {
+    let interval = Duration::from_millis(250).try_into().expect("a valid time");
+    while poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&interval)) != Ok(1) {
+        check_answers(socket)?;
+        if !is_wanted() {
+            return Err(ErrorKind::TimedOut.into());
+        }
+    }
+    Ok(())
+}
+
+/// `wait` comes before the callee's answer is read, and returns the deadline for that.
+fn open(
+    socket: Uninherited<TcpStream>,
+    secret: &Secret,
+    wait: impl FnOnce(&TcpStream) -> io::Result<Instant>,
+) -> Result<SecureStream, HandshakeError> {
     // Dialling a free local port can connect a socket to itself.
-    if socket.local_addr()? == address {
-        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+    if socket.local_addr()? == socket.peer_addr()? {
+        SockRef::from(&*socket).set_linger(Some(Duration::ZERO))?;
         return Err(io::Error::from(ErrorKind::ConnectionRefused).into());
     }
     configure(&socket)?;
     let mut noise = noise(secret, true).map_err(io::Error::other)?;
     write(&socket, Some(&mut noise))?;
-    let answer = read(&socket, deadline)?;
+    let answer = read(&socket, wait(&socket)?)?;
     noise.read_message(&answer, &mut []).map_err(|_| HandshakeError::WrongSecret)?;
     finish(socket, noise)
 }
 
 /// The first message could be a replay, so the caller is proved only by the next one it sends.
 pub fn answer(socket: TcpStream, secret: &Secret) -> Result<SecureStream, HandshakeError> {
+    let socket = Uninherited::new(socket);
     configure(&socket)?;
     let mut noise = noise(secret, false).map_err(io::Error::other)?;
     let verdict = read(&socket, Instant::now() + DEADLINE).and_then(|opening| {
@@ -109,7 +174,10 @@ fn read(mut socket: &TcpStream, deadline: Instant) -> Result<[u8; MESSAGE], Hand
     if magic == MAGIC { Ok(*message) } else { Err(HandshakeError::WrongVersion) }
 }
 
-fn finish(socket: TcpStream, noise: snow::HandshakeState) -> Result<SecureStream, HandshakeError> {
+fn finish(
+    socket: Uninherited<TcpStream>,
+    noise: snow::HandshakeState,
+) -> Result<SecureStream, HandshakeError> {
     socket.set_read_timeout(Some(DEADLINE))?;
     Ok(SecureStream::new(socket, noise.into_stateless_transport_mode().map_err(io::Error::other)?))
 }
@@ -122,12 +190,4 @@ fn configure(socket: &TcpStream) -> io::Result<()> {
     let probes =
         TcpKeepalive::new().with_time(Duration::from_secs(4)).with_interval(Duration::from_secs(2));
     SockRef::from(socket).set_tcp_keepalive(&probes.with_retries(5))
-}
-
-/// Gives up on a connection whose data goes unacknowledged. For control connections only: the
-/// limit also ends one whose reader is merely busy.
-pub fn limit_silence(socket: &TcpStream) -> io::Result<()> {
-    #[cfg(target_os = "linux")]
-    SockRef::from(socket).set_tcp_user_timeout(Some(Duration::from_secs(9)))?;
-    socket.set_read_timeout(None)
 }

@@ -1,10 +1,14 @@
 //! The secret that admits a process to a job.
 
 use std::io::{self, Write};
+use std::net::IpAddr;
 use std::path::Path;
 use std::{env, fmt, fs};
 
 use crate::error::{CollectiveError, Result};
+
+/// In bytes.
+const SHORTEST: usize = 16;
 
 /// What a process must know to join a job. It is never sent, and never shown by `Debug`.
 #[derive(Clone, PartialEq)]
@@ -12,7 +16,7 @@ pub struct Secret(String);
 
 impl Secret {
     /// A secret of the caller's choosing. Someone who can watch the network can try guesses at
-    /// leisure, so make it long and random.
+    /// leisure, so make it long and random. Beyond loopback, one of under 16 bytes is refused.
     pub fn new(text: impl Into<String>) -> Self {
         Self(text.into())
     }
@@ -40,6 +44,18 @@ impl Secret {
     /// The text, for passing to another process.
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    /// Refuses a short secret for connections to or from `ip`, unless they stay on this host.
+    pub(crate) fn check_for(&self, ip: IpAddr) -> Result<()> {
+        if self.0.len() >= SHORTEST || ip.to_canonical().is_loopback() {
+            return Ok(());
+        }
+        Err(CollectiveError::Config(format!(
+            "the secret (BURN_CCL_SECRET) is too short for a job that listens beyond loopback, where \
+             a recorded handshake lets anyone guess it: use {SHORTEST} or more random characters, \
+             such as those of `openssl rand -hex 16`"
+        )))
     }
 
     fn load_or_create(path: &Path) -> io::Result<Self> {

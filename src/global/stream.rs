@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use snow::StatelessTransportState;
@@ -18,7 +19,7 @@ pub type Socket = Arc<Uninherited<TcpStream>>;
 
 const TAG: usize = 16;
 const LARGEST_RECORD: usize = u16::MAX as usize;
-/// The roster of the largest group takes under 6 MiB.
+/// The largest is a status report, which has some 400 bytes for each rank.
 pub const LARGEST_CONTROL_MESSAGE: usize = 8 << 20;
 
 pub struct SecureStream {
@@ -33,8 +34,14 @@ struct Cipher {
     plain: Vec<u8>,
 }
 
+/// The receiving end of a socket, from which another thread may take data for later.
+pub struct Inlet {
+    pub socket: Socket,
+    drained: Mutex<VecDeque<u8>>,
+}
+
 pub struct Reader {
-    socket: Socket,
+    inlet: Arc<Inlet>,
     cipher: Option<Cipher>,
     /// How much of the cipher's record has been received.
     filled: usize,
@@ -50,18 +57,19 @@ pub struct Writer {
 }
 
 impl SecureStream {
-    pub fn new(socket: TcpStream, keys: StatelessTransportState) -> Self {
-        let (socket, keys) = (Arc::new(Uninherited::new(socket)), Arc::new(keys));
+    pub fn new(socket: Uninherited<TcpStream>, keys: StatelessTransportState) -> Self {
+        let (socket, keys) = (Arc::new(socket), Arc::new(keys));
         let cipher =
             || Some(Cipher { keys: keys.clone(), nonce: 0, record: Vec::new(), plain: Vec::new() });
+        let inlet = Arc::new(Inlet { socket: socket.clone(), drained: Mutex::default() });
         Self {
-            reader: Reader { socket: socket.clone(), cipher: cipher(), filled: 0, unread: 0..0 },
+            reader: Reader { inlet, cipher: cipher(), filled: 0, unread: 0..0 },
             writer: Writer { socket, cipher: cipher(), backlog: VecDeque::new() },
         }
     }
 
     pub fn socket(&self) -> &Socket {
-        &self.reader.socket
+        self.reader.socket()
     }
 
     /// Both ends must do this between the same two messages.
@@ -82,12 +90,51 @@ fn progress(mut transfer: impl FnMut() -> io::Result<usize>) -> io::Result<usize
     }
 }
 
+impl Inlet {
+    fn read(&self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        let mut drained = self.drained.lock();
+        if drained.is_empty() {
+            progress(|| (&**self.socket).read_vectored(parts))
+        } else {
+            drained.read_vectored(parts)
+        }
+    }
+
+    /// Moves what has arrived into memory, and returns how much that was. The socket must not block.
+    pub fn drain(&self) -> io::Result<usize> {
+        let (mut drained, mut buffer) = (self.drained.lock(), [0; 16 << 10]);
+        let before = drained.len();
+        while let bytes @ 1.. = progress(|| (&**self.socket).read(&mut buffer))? {
+            drained.extend(&buffer[..bytes]);
+        }
+        Ok(drained.len() - before)
+    }
+
+    /// Drops what has arrived, and returns whether there was anything.
+    pub fn discard(&self) -> bool {
+        let _ = self.drain();
+        !std::mem::take(&mut *self.drained.lock()).is_empty()
+    }
+}
+
 impl Reader {
+    pub fn socket(&self) -> &Socket {
+        &self.inlet.socket
+    }
+
+    pub fn inlet(&self) -> Arc<Inlet> {
+        self.inlet.clone()
+    }
+
+    /// Whether it holds a part of a record, which would be lost if the stream ended now.
+    pub fn is_amid_record(&self) -> bool {
+        self.filled > 0
+    }
+
     /// Fills `parts` in order with what has arrived, and returns how much that was.
     pub fn read(&mut self, parts: [&mut [u8]; 2]) -> io::Result<usize> {
         if self.cipher.is_none() {
-            let mut parts = parts.map(IoSliceMut::new);
-            return progress(|| (&**self.socket).read_vectored(&mut parts));
+            return self.inlet.read(&mut parts.map(IoSliceMut::new));
         }
         let mut total = 0;
         for mut part in parts {
@@ -104,6 +151,14 @@ impl Reader {
         Ok(total)
     }
 
+    /// Appends the next record to `buffer`, if all of it has arrived. The stream must be encrypted.
+    pub fn read_record(&mut self, buffer: &mut Vec<u8>) -> io::Result<bool> {
+        let has_arrived = !self.unread.is_empty() || self.open_record()?;
+        let cipher = self.cipher.as_ref().expect("the stream is encrypted");
+        buffer.extend_from_slice(&cipher.plain[std::mem::take(&mut self.unread)]);
+        Ok(has_arrived)
+    }
+
     /// Decrypts the next record if all of it has arrived. Never reads past its end, since what
     /// follows may not be encrypted.
     fn open_record(&mut self) -> io::Result<bool> {
@@ -117,7 +172,7 @@ impl Reader {
                 break end;
             }
             grow(&mut cipher.record, end);
-            match progress(|| (&**self.socket).read(&mut cipher.record[self.filled..end]))? {
+            match self.inlet.read(&mut [IoSliceMut::new(&mut cipher.record[self.filled..end])])? {
                 0 => return Ok(false),
                 bytes => self.filled += bytes,
             }

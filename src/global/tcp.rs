@@ -4,6 +4,7 @@
 //! caller's buffer where they can. What a socket will not take is queued, so a send never keeps a
 //! rank from reading.
 
+use std::collections::BTreeSet;
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,9 +13,13 @@ use bytemuck::Zeroable;
 use rustix::event::{PollFd, PollFlags, poll};
 use smallvec::SmallVec;
 
-use super::connector::{ConnectionKey, Connector};
+use super::connector::Connector;
+use super::greeting::ConnectionKey;
 use super::stream::SecureStream;
-use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
+use super::tcp_state::check_answers;
+use crate::link::{
+    DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Presence, Queue, Role,
+};
 use crate::rank::Rank;
 use crate::strategies::Topology;
 
@@ -40,6 +45,7 @@ pub(crate) struct TcpLink {
     /// The most bytes that may be queued for one peer.
     capacity: usize,
     connections: Vec<Option<Box<Connection>>>,
+    dialled: BTreeSet<Rank>,
     /// The peers for which something is queued.
     behind: Vec<Rank>,
 }
@@ -66,6 +72,7 @@ impl TcpLink {
             is_receiver,
             capacity,
             connections,
+            dialled: BTreeSet::new(),
             behind: Vec::with_capacity(size),
         }
     }
@@ -83,13 +90,19 @@ impl TcpLink {
         self.connections[peer.index()] = Some(Box::new(connection));
     }
 
-    /// The connection to `peer`, if there is one or the peer makes one within `limit`.
-    fn connection(&mut self, peer: Rank, limit: Duration) -> Option<&mut Connection> {
-        if self.connections[peer.index()].is_none() {
-            let key = ConnectionKey { from: peer, to: self.rank, queue: self.queue };
-            self.install(peer, self.connector.collect(key, limit)?);
+    fn key(&self, peer: Rank) -> ConnectionKey {
+        let (from, to) = if self.dials(peer) { (self.rank, peer) } else { (peer, self.rank) };
+        ConnectionKey { from, to, queue: self.queue }
+    }
+
+    /// The connection to `peer`, if it has been made yet.
+    fn connection(&mut self, peer: Rank) -> LinkResult<Option<&mut Connection>> {
+        if self.connections[peer.index()].is_none()
+            && let Some(stream) = self.connector.collect(self.key(peer))
+        {
+            self.install(peer, stream?);
         }
-        self.connections[peer.index()].as_deref_mut()
+        Ok(self.connections[peer.index()].as_deref_mut())
     }
 
     fn connected(&mut self, peer: Rank) -> &mut Connection {
@@ -99,22 +112,15 @@ impl TcpLink {
 
 impl Link for TcpLink {
     fn open(&mut self, peer: Rank) -> LinkResult<()> {
-        if self.dials(peer) && self.connections[peer.index()].is_none() {
-            let stream = self.connector.dial(ConnectionKey {
-                from: self.rank,
-                to: peer,
-                queue: self.queue,
-            })?;
-            self.install(peer, stream);
+        if self.dials(peer) && self.dialled.insert(peer) {
+            self.connector.start_dialling(self.key(peer))?;
         }
         Ok(())
     }
 
     fn has_room(&mut self, peer: Rank, _: Role) -> LinkResult<bool> {
         let capacity = self.capacity;
-        Ok(self
-            .connection(peer, Duration::ZERO)
-            .is_some_and(|open| open.stream.writer.backlog() < capacity))
+        Ok(self.connection(peer)?.is_some_and(|open| open.stream.writer.backlog() < capacity))
     }
 
     unsafe fn arrived(
@@ -124,7 +130,7 @@ impl Link for TcpLink {
         expected: &Envelope,
         landing: Option<*mut u8>,
     ) -> LinkResult<bool> {
-        let Some(connection) = self.connection(peer, Duration::ZERO) else { return Ok(false) };
+        let Some(connection) = self.connection(peer)? else { return Ok(false) };
         let Connection { stream, head, filled, payload, inbox, is_awaited } = connection;
         let bytes = expected.bytes as usize;
         if *filled < HEAD + bytes || bytes == 0 {
@@ -148,7 +154,7 @@ impl Link for TcpLink {
     }
 
     fn envelope(&mut self, peer: Rank) -> LinkResult<Option<Envelope>> {
-        let Some(open) = self.connection(peer, Duration::ZERO) else { return Ok(None) };
+        let Some(open) = self.connection(peer)? else { return Ok(None) };
         if open.filled < HEAD {
             open.filled += open
                 .stream
@@ -203,8 +209,7 @@ impl Link for TcpLink {
     fn sleep(&mut self, peer: Rank, limit: Duration) {
         if self.connections[peer.index()].is_none() {
             let limit = if self.has_backlog() { Duration::from_millis(1) } else { limit };
-            self.connection(peer, limit);
-            return;
+            return self.connector.sleep_until_arrival(self.key(peer), limit);
         }
         let connection = |peer: Rank| self.connections[peer.index()].as_deref();
         let readable =
@@ -220,14 +225,29 @@ impl Link for TcpLink {
         }
     }
 
-    /// Once there is a connection, its end says so, in order with the data.
-    fn is_gone(&self, peer: Rank, has_left: bool) -> bool {
-        has_left && self.connections[peer.index()].is_none()
+    fn presence(&self, peer: Rank) -> Presence {
+        if self.connections[peer.index()].is_some() {
+            Presence::Connected
+        } else {
+            Presence::Unconnected
+        }
+    }
+
+    fn check(&self, peer: Rank) -> LinkResult<()> {
+        let connection = self.connections[peer.index()].as_ref();
+        Ok(connection.map_or(Ok(()), |open| check_answers(open.stream.socket()))?)
     }
 
     fn withdraw(&mut self) {
         for connection in self.connections.iter().flatten() {
             let _ = connection.stream.socket().shutdown(Shutdown::Write);
         }
+    }
+}
+
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        self.connections.clear();
+        self.connector.tidy();
     }
 }

@@ -1,112 +1,161 @@
-//! Forms a group, of this process alone or with others.
+//! From a roster to a group. The first group, a subgroup and a successor all come this way.
 
 use std::sync::Arc;
 
-use super::bootstrap::{Deadline, JoinKind, Rendezvous};
 use super::hooks;
-use super::join::{JoinOptions, Joined, PeerIds, join};
-use super::placement::count_cores;
-use super::state::{Group, Lineage, LocalRank};
-use crate::config::{CollectiveConfig, Placement, Settings};
+use super::network::Registration;
+use super::placement::{NodeMap, count_cores};
+use super::protocol::{Member, Roster};
+use super::state::{Group, Job, LocalRank};
+use crate::config::{LinkChoice, Settings};
 use crate::error::{CollectiveError, Result};
-use crate::global::secret::random_id;
-use crate::health::Health;
+use crate::health::{Health, JobRanks, Notice};
 use crate::link::largest_message;
-use crate::local::{Segment, usable_cores};
+use crate::local::{FileHandle, MemoryFile, Segment, usable_cores};
 use crate::rank::Rank;
 use crate::strategies::{Location, Topology};
 
-/// Forms a job's first group, with a rank for each of these peer `ids`. `interruption` ends the
-/// wait for other processes, with the error that it returns.
-pub(crate) fn form_first(
-    config: &CollectiveConfig,
-    kind: JoinKind,
-    ids: Vec<u64>,
-    interruption: &dyn Fn() -> Option<CollectiveError>,
-) -> Result<Vec<LocalRank>> {
-    let settings = config.settings()?;
-    let placement = config.placement(kind == JoinKind::Elastic)?;
-    let options = placement.map(|Placement { node, nodes, meeting_point }| JoinOptions {
-        kind,
-        node,
-        nodes,
-        launcher_rank: node,
-        rendezvous: Rendezvous::new(meeting_point, node.unwrap_or(0) == 0),
-        job_rendezvous: None,
-    });
-    let deadline = Deadline::new(settings.join_timeout, interruption);
-    form(settings, options, PeerIds::counted(ids), &deadline, Lineage::default())
+/// A file for the host's memory. It must stay open until the group has started.
+pub(super) struct MemoryOffer {
+    _file: Option<MemoryFile>,
+    pub handle: Option<FileHandle>,
 }
 
-/// What the orchestrator that `config` leads to says of its ranks.
-pub(crate) fn status(config: &CollectiveConfig) -> Result<String> {
-    Rendezvous::new(config.meeting_point()?, false).status()
-}
+impl MemoryOffer {
+    pub const NONE: Self = Self { _file: None, handle: None };
 
-/// Without `options`, this process is the whole group.
-pub(super) fn form(
-    mut settings: Settings,
-    options: Option<JoinOptions>,
-    own: PeerIds,
-    deadline: &Deadline,
-    lineage: Lineage,
-) -> Result<Vec<LocalRank>> {
-    if settings.installs_hooks {
-        hooks::install();
+    pub fn new(settings: &Settings) -> Self {
+        let file =
+            (settings.link == LinkChoice::Auto).then(MemoryFile::create).and_then(Result::ok);
+        Self { handle: file.as_ref().and_then(|file| file.handle().ok()), _file: file }
     }
-    let joined = match options {
-        Some(options) => join(&settings, options, &own, deadline)?,
-        None => alone(&settings, own.ids, lineage.generation)?,
-    };
-    let Joined { id, generation, ranks, topology, .. } = joined;
-    Arc::make_mut(&mut settings.catalog).tuning = joined.tuning;
-    let (size, hosts) = (topology.size(), topology.hosts().len());
-    tracing::info!(ranks = size, hosts, generation, "a group has formed");
-
-    let threads = Segment::private(ranks.clone(), largest_message(size), topology.channels())
-        .map_err(|error| CollectiveError::system("map memory for the threads' link", error))?;
-    // Polling shared memory is one load, but polling a socket is a system call. Either count comes
-    // to some 10 us.
-    let spins = match hosts {
-        _ if topology.location(ranks[0]).crowded => 0,
-        1 => 300,
-        _ => 30,
-    };
-    let machine = |rank| topology.location(rank).machine;
-    let ranks_here = Rank::all(size).filter(|&rank| machine(rank) == machine(ranks[0])).count();
-    let group = Arc::new(Group {
-        has_spare_cores: count_cores(&usable_cores()) >= 2 * ranks_here,
-        topology: Arc::new(topology),
-        ids: joined.ids,
-        settings,
-        health: joined.health,
-        spins,
-        threads: Arc::new(threads),
-        host: joined.host.map(Arc::new),
-        network: joined.network,
-        clock_offset: joined.clock_offset,
-        lineage: Lineage { id, generation, ..lineage },
-        survivors: Default::default(),
-        subgroups: Default::default(),
-    });
-    hooks::leave_at_exit(&group);
-    Ok((0..ranks.len()).map(|thread| LocalRank { group: group.clone(), thread }).collect())
 }
 
-fn alone(settings: &Settings, ids: Vec<u64>, generation: u64) -> Result<Joined> {
-    let ranks: Vec<_> = Rank::all(ids.len()).collect();
-    let crowded = ranks.len() > count_cores(&usable_cores());
-    let location = Location { machine: 0, host: 0, process: 0, crowded };
-    Ok(Joined {
-        id: random_id()?,
-        generation,
-        topology: Topology::new(vec![location; ranks.len()]),
-        tuning: settings.catalog.tuning.clone(),
-        health: Arc::new(Health::new(&ranks)),
-        ranks,
-        ids,
-        host: None,
-        network: None,
-        clock_offset: 0,
-    })
+/// A group whose processes have yet to tell each other whether they could map their hosts' memory.
+pub(super) struct Draft {
+    pub job: Job,
+    pub roster: Arc<Roster>,
+    /// This process's place among the members.
+    own: usize,
+    pub health: Arc<Health>,
+    /// Both are `None` for a group that no other process is or can be in.
+    pub registration: Option<Registration>,
+    map: Option<NodeMap>,
+    host: Option<Segment>,
+}
+
+impl Draft {
+    /// For a group that stays within this process.
+    pub fn local(job: Job, roster: Arc<Roster>, job_ranks: JobRanks) -> Self {
+        let ranks = &roster.members[0].ranks;
+        let health = Arc::new(Health::new(roster.id, ranks, job_ranks, job.waits.clone()));
+        Self { job, roster, own: 0, health, registration: None, map: None, host: None }
+    }
+
+    pub fn networked(job: Job, roster: Arc<Roster>, job_ranks: JobRanks) -> Self {
+        let membership = job.membership.as_ref().expect("the job has other processes");
+        let node = membership.node();
+        let own = roster.members.iter().position(|it| it.node == node).expect("it is a member");
+        let ranks = &roster.members[own].ranks;
+        let health = Arc::new(Health::new(roster.id, ranks, job_ranks, job.waits.clone()));
+        let registration = membership.register(&roster, &health);
+        let map = NodeMap::new(roster.workers(), &registration.infos);
+        let host = map_host(&roster, &map, own);
+        Self { job, roster, own, health, registration: Some(registration), map: Some(map), host }
+    }
+
+    pub fn has_mapped(&self) -> bool {
+        self.host.is_some()
+    }
+
+    /// Waits until every member has come this far. Returns what [`finish`](Self::finish) needs.
+    pub fn start(&self) -> Result<Vec<bool>> {
+        self.registration.as_ref().map_or(Ok(Vec::new()), |it| it.start(self.has_mapped()))
+    }
+
+    /// `mapped` says which members could map their host's memory.
+    pub fn topology(&self, mapped: &[bool]) -> Topology {
+        let (workers, size) = (self.roster.workers(), self.roster.size());
+        let crowded = size > count_cores(&usable_cores());
+        let mut locations = vec![Location { machine: 0, host: 0, process: 0, crowded }; size];
+        let Some(map) = &self.map else { return Topology::new(locations) };
+        for (node, member) in workers.iter().enumerate() {
+            let location = map.location(node, mapped);
+            member.ranks.iter().for_each(|rank| locations[rank.index()] = location);
+        }
+        let servers = self.roster.members.len() - workers.len();
+        Topology::new(locations).with_network(map.channels, servers)
+    }
+
+    pub fn own_ranks(&self) -> &[Rank] {
+        &self.roster.members[self.own].ranks
+    }
+
+    pub fn finish(self, settings: Settings, mapped: &[bool]) -> Result<Arc<Group>> {
+        let (topology, ranks) = (self.topology(mapped), self.own_ranks().to_vec());
+        let Self { job, roster, own, health, registration, map, host } = self;
+        let (size, hosts, generation) =
+            (topology.size(), topology.hosts().len(), roster.generation);
+        tracing::info!(ranks = size, hosts, generation, "a group has formed");
+
+        let mut ids = vec![0; size];
+        for (rank, &id) in roster.workers().iter().flat_map(|it| it.ranks.iter().zip(&it.ids)) {
+            ids[rank.index()] = id;
+        }
+        // Polling shared memory is one load, but polling a socket is a system call. Either count comes
+        // to some 10 us.
+        let spins = match hosts {
+            _ if topology.location(ranks[0]).crowded => 0,
+            1 => 300,
+            _ => 30,
+        };
+        let machine = |rank| topology.location(rank).machine;
+        let ranks_here = Rank::all(size).filter(|&rank| machine(rank) == machine(ranks[0])).count();
+        let all_have_mapped = map.is_some_and(|map| map.neighbours(own).all(|node| mapped[node]));
+        let threads = Segment::private(ranks, largest_message(size), topology.channels()).map_err(
+            |error| {
+                let error = CollectiveError::system("map memory for the threads' link", error);
+                // The others have started.
+                health.publish(Notice::Fault { from: 0, error: error.clone() });
+                error
+            },
+        )?;
+        let group = Arc::new(Group {
+            has_spare_cores: count_cores(&usable_cores()) >= 2 * ranks_here,
+            topology: Arc::new(topology),
+            ids,
+            settings,
+            health,
+            spins,
+            threads: Arc::new(threads),
+            host: host.filter(|_| all_have_mapped).map(Arc::new),
+            roster,
+            registration,
+            job,
+            survivors: Default::default(),
+        });
+        hooks::leave_at_exit(&group);
+        Ok(group)
+    }
+}
+
+pub(super) fn local_ranks(group: Arc<Group>) -> Vec<LocalRank> {
+    let threads = 0..group.threads.ranks().len();
+    threads.map(|thread| LocalRank { group: group.clone(), thread }).collect()
+}
+
+/// The segment of this node's host, if other nodes are there and the system allows it.
+fn map_host(roster: &Roster, map: &NodeMap, node: usize) -> Option<Segment> {
+    let workers = roster.workers();
+    let (own, mut ranks) = (&workers.get(node)?.ranks, Vec::new());
+    for Member { ranks: theirs, memory, .. } in map.neighbours(node).map(|other| &workers[other]) {
+        let pid = (*memory)?.pid;
+        ranks.extend(theirs.iter().map(|&rank| (rank, pid)));
+    }
+    ranks.sort();
+    if ranks.len() == own.len() {
+        return None;
+    }
+    let file = workers[map.hosts[node]].memory?;
+    Segment::shared(file, ranks, own[0], largest_message(roster.size()), map.channels).ok()
 }

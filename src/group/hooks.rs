@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::panics;
 use super::state::Group;
+use super::usage;
 use crate::global::install_fork_handlers;
 
 /// Each with the process that formed it, since a forked child must not speak for its parent.
@@ -23,7 +23,7 @@ pub fn install() {
     INSTALL.call_once(|| {
         // SAFETY: the handler is a plain function that does not unwind.
         unsafe { libc::atexit(at_exit) };
-        panics::install_hook();
+        usage::install_hook();
         install_fork_handlers();
     });
 }
@@ -39,10 +39,8 @@ extern "C" fn at_exit() {
     crate::trace::flush_all();
     let Some(groups) = GROUPS.try_lock_for(Duration::from_millis(100)) else { return };
     let own = groups.iter().filter(|(process, _)| *process == std::process::id());
-    for group in own.filter_map(|(_, group)| group.upgrade()) {
-        if let Some(network) = &group.network {
-            group.health.leave_all();
-            network.membership.leave();
-        }
-    }
+    let own: Vec<_> = own.filter_map(|(_, group)| group.upgrade()).collect();
+    let networked = || own.iter().filter_map(|group| Some((group, group.registration.as_ref()?)));
+    networked().for_each(|(group, _)| group.health.leave_all());
+    networked().for_each(|(_, registration)| registration.membership.leave());
 }

@@ -3,97 +3,235 @@
 //! Messages from one rank to another arrive in the order in which they were sent. They do not
 //! wait for collectives, nor for messages in the other direction or of other pairs.
 
-use parking_lot::MutexGuard;
+use std::time::Instant;
+
+use smallvec::SmallVec;
 
 use super::endpoint::Endpoint;
 use super::state::Traffic;
+use super::unclaimed::OwnedPart;
 use crate::collective::Collective;
-use crate::error::Result;
-use crate::executor::{Buffers, Call, CallSpec, Cut, Executor, Run, RunOptions};
+use crate::error::{CollectiveError, Result};
+use crate::executor::{
+    Buffers, Call, CallSpec, Cut, Executor, Run, RunOptions, WaitContext, complete, complete_either,
+};
+use crate::health::mismatch;
 use crate::rank::Rank;
-use crate::signature::Signature;
+use crate::signature::{Purpose, Signature};
 use crate::strategies::{Algorithm, Choice};
-use crate::trace::Track;
+use crate::trace::{Event, Track};
 
-/// Holds the queue to one peer, the queue from another, or both, for a series of messages.
-pub(crate) struct Exchange<'a> {
-    endpoint: &'a Endpoint,
-    outbound: Option<Direction<'a>>,
-    inbound: Option<Direction<'a>>,
+/// A slice is one part. A tensor's description goes before its values.
+pub(crate) type Part<'a> = (Signature, &'a [u8]);
+
+/// The receiver of a message, which may learn from one part what the next is.
+pub(crate) trait Recipient {
+    /// Where the next part belongs, now that the last is there.
+    fn next_part(&mut self) -> Result<Option<(Signature, &mut [u8])>>;
 }
 
-struct Direction<'a> {
-    peer: Rank,
-    algorithm: Algorithm,
-    executor: MutexGuard<'a, Executor>,
+/// For a message of one part.
+impl Recipient for Option<(Signature, &mut [u8])> {
+    #[inline]
+    fn next_part(&mut self) -> Result<Option<(Signature, &mut [u8])>> {
+        Ok(self.take())
+    }
 }
 
-impl<'a> Exchange<'a> {
-    pub fn open(endpoint: &'a Endpoint, to: Option<usize>, from: Option<usize>) -> Result<Self> {
-        let to = to.map(|to| endpoint.check_rank("destination", to)).transpose()?;
-        let from = from.map(|from| endpoint.check_rank("source", from)).transpose()?;
-        let open = |peer, traffic, algorithm| {
-            endpoint.enter(traffic).map(|executor| Direction { peer, algorithm, executor })
-        };
-        let outbound = to.map(|to| open(to, Traffic::To(to), Algorithm::Send(to))).transpose()?;
-        let inbound = from.map(|from| open(from, Traffic::From(from), Algorithm::Receive(from)));
-        Ok(Self { endpoint, outbound, inbound: inbound.transpose()? })
-    }
-
-    pub(super) fn endpoint(&self) -> &'a Endpoint {
-        self.endpoint
-    }
-
-    /// The rank that this receives from, if any.
-    pub(super) fn source(&self) -> Option<Rank> {
-        self.inbound.as_ref().map(|inbound| inbound.peer)
-    }
-
-    /// Sends and receives at the same time. A direction that is not open is skipped.
-    pub fn run(
-        &mut self,
-        sent: Option<(Signature, &[u8])>,
-        received: Option<(Signature, &mut [u8])>,
-    ) -> Result<()> {
-        let Self { endpoint, outbound, inbound } = self;
-        let send = outbound.as_mut().zip(sent).map(|(outbound, (signature, bytes))| {
-            let spec = message(signature, endpoint.rank(), bytes.len());
-            (outbound, spec.on(Buffers::apart(bytes, &mut [])))
-        });
-        let receive = inbound.as_mut().zip(received).map(|(inbound, (signature, bytes))| {
-            let spec = message(signature, inbound.peer, bytes.len());
-            (inbound, spec.on(Buffers::apart(&[], bytes)))
-        });
-
-        let context = endpoint.wait_context(None);
-        let departure = || context.health.departure(send.as_ref()?.0.peer);
-        if let Some(error) = context.failure().or_else(departure) {
-            return Err(endpoint.fail_later_calls(error));
+/// Sends and receives at the same time: neither direction ever waits for the other. A side without
+/// its peer is ignored. Call this [in a message](Endpoint::in_message).
+#[inline]
+pub(crate) fn exchange(
+    endpoint: &Endpoint,
+    (parts, to): (&[Part], Option<usize>),
+    (recipient, from): (&mut impl Recipient, Option<usize>),
+) -> Result<()> {
+    endpoint.check_process()?;
+    let to = to.map(|to| endpoint.check_rank("destination", to)).transpose()?;
+    let from = from.map(|from| endpoint.check_rank("source", from)).transpose()?;
+    if let (Some(to), Some(from)) = (to, from) {
+        let is_busy = |traffic| endpoint.queue(traffic).is_busy();
+        if is_busy(Traffic::To(to)) || is_busy(Traffic::From(from)) {
+            return exchange_on_two_threads(endpoint, (parts, to), (recipient, from));
         }
-        let mut calls = [send, receive];
-        let runs =
-            calls.each_mut().map(|it| it.as_mut().map(|(direction, call)| direction.start(call)));
-        let outcome = match runs {
-            [Some(send), Some(receive)] => {
-                endpoint.complete(&mut [send, receive], &context, Track::Messages)
+    }
+    exchange_on_this_thread(endpoint, (parts, to), (recipient, from))
+}
+
+/// An earlier call has one of the queues, and may end only after the other direction has moved.
+#[cold]
+fn exchange_on_two_threads(
+    endpoint: &Endpoint,
+    (parts, to): (&[Part], Rank),
+    (recipient, from): (&mut impl Recipient, Rank),
+) -> Result<()> {
+    let send = || exchange_on_this_thread(endpoint, (parts, Some(to)), (&mut None, None));
+    let no_thread = |error| endpoint.fail(CollectiveError::system("start a thread", error));
+    std::thread::scope(|scope| {
+        let sender = std::thread::Builder::new().name("burn-ccl sender".into());
+        let sender = sender.spawn_scoped(scope, || endpoint.in_message(send)).map_err(no_thread)?;
+        let received = exchange_on_this_thread(endpoint, (&[], None), (recipient, Some(from)));
+        sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(received)
+    })
+}
+
+fn exchange_on_this_thread(
+    endpoint: &Endpoint,
+    (parts, to): (&[Part], Option<Rank>),
+    (recipient, from): (&mut impl Recipient, Option<Rank>),
+) -> Result<()> {
+    let mut outbound = to.map(|to| endpoint.enter(Traffic::To(to))).transpose()?;
+    let mut inbound = from.map(|from| endpoint.enter(Traffic::From(from))).transpose()?;
+    let context = endpoint.wait_context(None);
+    if let Some(error) = context.failure().or_else(|| context.health.departure(to?)) {
+        return Err(endpoint.fail(error));
+    }
+    if let Some(from) = from
+        && let Some(message) = endpoint.unclaimed(from).take()
+    {
+        inbound = None;
+        hand_over(endpoint, message, recipient, from)?;
+    }
+
+    let mut transfer = Transfer::new(context);
+    let outcome = transfer.run(
+        (parts, outbound.as_deref_mut().zip(to)),
+        (recipient, inbound.as_deref_mut().zip(from)),
+    );
+    endpoint.meter().count(Track::Messages, transfer.bytes_sent);
+    if let Some(event) = transfer.event {
+        endpoint.meter().record(event);
+    }
+    outcome.map_err(|error| endpoint.fail(error))
+}
+
+/// Runs `receive` once a message of `from` is there, and returns the message's ticket for [`put_back`]
+/// too. `None` if it `is_cancelled` before that.
+pub(crate) fn receive_unless_cancelled<T>(
+    endpoint: &Endpoint,
+    from: Rank,
+    is_cancelled: &dyn Fn() -> bool,
+    receive: impl FnOnce() -> Result<T>,
+) -> Result<Option<(T, u64)>> {
+    let (context, signature) = (endpoint.wait_context(None), Signature::new(Purpose::Message));
+    let unclaimed = endpoint.unclaimed(from);
+    endpoint
+        .enter(Traffic::From(from))?
+        .await_message(from, signature, &context, &|| is_cancelled() || unclaimed.has_any())
+        .map_err(|error| endpoint.fail_later_calls(error))?;
+    if is_cancelled() {
+        return Ok(None);
+    }
+    unclaimed.forget_last_taken();
+    Ok(Some((receive()?, unclaimed.last_ticket())))
+}
+
+/// Leaves a message that nobody has claimed to the next receive.
+pub(crate) fn put_back(endpoint: &Endpoint, from: Rank, ticket: u64, message: Vec<OwnedPart>) {
+    endpoint.unclaimed(from).put(ticket, message);
+}
+
+#[cold]
+fn hand_over(
+    endpoint: &Endpoint,
+    message: Vec<OwnedPart>,
+    recipient: &mut impl Recipient,
+    from: Rank,
+) -> Result<()> {
+    let mut parts = message.into_iter();
+    while let Some((expected, place)) = recipient.next_part()? {
+        let (signature, bytes) =
+            parts.next().unwrap_or((Signature::new(Purpose::Message), Vec::new()));
+        if (signature, bytes.len()) != (expected, place.len()) {
+            return Err(endpoint.fail(mismatch((endpoint.rank(), expected), (from, signature))));
+        }
+        place.copy_from_slice(&bytes);
+    }
+    Ok(())
+}
+
+/// The runs of one exchange, which count as one call.
+struct Transfer<'a> {
+    context: WaitContext<'a>,
+    start: Option<Instant>,
+    bytes_sent: u64,
+    event: Option<Event>,
+}
+
+impl<'a> Transfer<'a> {
+    fn new(context: WaitContext<'a>) -> Self {
+        Self { context, start: context.is_timed.then(Instant::now), bytes_sent: 0, event: None }
+    }
+
+    fn run(
+        &mut self,
+        (parts, mut outbound): (&[Part], Option<(&mut Executor, Rank)>),
+        (recipient, mut inbound): (&mut impl Recipient, Option<(&mut Executor, Rank)>),
+    ) -> Result<()> {
+        let own = self.context.rank;
+        let mut calls = SmallVec::<[_; 3]>::new();
+        for &(signature, bytes) in parts {
+            calls.push(spec(signature, own, bytes.len()).on(Buffers::apart(bytes, &mut [])));
+        }
+        let mut calls = calls.iter();
+        let mut send = start_send(&mut outbound, calls.next());
+
+        while let Some((executor, from)) = &mut inbound
+            && let Some((signature, bytes)) = recipient.next_part()?
+        {
+            let call = spec(signature, *from, bytes.len()).on(Buffers::apart(&[], bytes));
+            let mut receive = start(executor, &call, Algorithm::Receive(*from));
+            while let Some(run) = send.as_mut().filter(|_| !receive.is_finished()) {
+                complete_either(run, &mut receive, &self.context)?;
+                if run.is_finished() {
+                    self.count(run);
+                    drop(send);
+                    send = start_send(&mut outbound, calls.next());
+                }
             }
-            [Some(run), None] | [None, Some(run)] => {
-                endpoint.complete(&mut [run], &context, Track::Messages)
-            }
-            [None, None] => Ok(()),
-        };
-        outcome.map_err(|error| endpoint.fail_later_calls(error))
+            self.finish(receive)?;
+        }
+        send.map(|run| self.finish(run)).transpose()?;
+        while let Some(run) = start_send(&mut outbound, calls.next()) {
+            self.finish(run)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn finish(&mut self, mut run: Run) -> Result<()> {
+        let outcome = if run.is_finished() { Ok(()) } else { complete(&mut run, &self.context) };
+        self.count(&run);
+        outcome
+    }
+
+    #[inline]
+    fn count(&mut self, run: &Run) {
+        self.bytes_sent += run.bytes_sent;
+        if let Some(start) = self.start {
+            let mut event = run.event(Track::Messages, 0, start);
+            event.waited += self.event.as_ref().map(|earlier| earlier.waited).unwrap_or_default();
+            self.event = Some(Event { bytes_sent: self.bytes_sent, ..event });
+        }
     }
 }
 
-impl Direction<'_> {
-    fn start<'a>(&'a mut self, call: &'a Call) -> Run<'a> {
-        let choice = Some(Choice { algorithm: self.algorithm, tile: None });
-        self.executor.start(call, RunOptions { choice, ..RunOptions::default() })
-    }
+#[inline]
+fn start_send<'a>(
+    outbound: &'a mut Option<(&mut Executor, Rank)>,
+    call: Option<&'a Call>,
+) -> Option<Run<'a>> {
+    let (executor, to) = outbound.as_mut()?;
+    Some(start(executor, call?, Algorithm::Send(*to)))
 }
 
-fn message<'a>(signature: Signature, sender: Rank, bytes: usize) -> CallSpec<'a> {
+#[inline]
+fn start<'a>(executor: &'a mut Executor, call: &'a Call, algorithm: Algorithm) -> Run<'a> {
+    let choice = Some(Choice { algorithm, tile: None });
+    executor.start(call, RunOptions { choice, ..RunOptions::default() })
+}
+
+fn spec<'a>(signature: Signature, sender: Rank, bytes: usize) -> CallSpec<'a> {
     CallSpec {
         signature,
         collective: Collective::Broadcast(sender.as_root()),

@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::sync::Arc;
 
-use super::bootstrap::{NodeInfo, RosterEntry};
+use super::protocol::{Member, NodeInfo};
 use crate::link::MAX_CHANNELS;
 use crate::strategies::Location;
 
 /// The most channels that a pair gets without being asked.
 const USUAL_CHANNELS: usize = 4;
+
+type Node<'a> = (&'a Member, &'a NodeInfo);
 
 /// Each list has an entry for each node.
 pub struct NodeMap {
@@ -23,20 +26,21 @@ pub struct NodeMap {
 }
 
 impl NodeMap {
-    pub fn new(nodes: &[RosterEntry]) -> Self {
-        let hosts = first_with_same_key(nodes, |info| {
-            info.memory?;
+    pub fn new(members: &[Member], infos: &[Arc<NodeInfo>]) -> Self {
+        let nodes: Vec<_> = members.iter().zip(infos.iter().map(Arc::as_ref)).collect();
+        let hosts = first_with_same_key(&nodes, |(member, info)| {
+            member.memory?;
             Some((info.host_id.clone()?, info.label.clone()))
         });
-        let machines = first_with_same_key(nodes, |info| {
+        let machines = first_with_same_key(&nodes, |(_, info)| {
             let address = info.host_id.is_none().then(|| info.address.ip());
             Some((info.host_id.clone(), address, info.label.clone()))
         });
-        let cores = cores_per_rank(nodes);
+        let cores = cores_per_rank(&nodes);
         let requested = nodes
             .iter()
             .zip(&cores)
-            .map(|(node, cores)| node.info.connections.unwrap_or((cores / 2).min(USUAL_CHANNELS)));
+            .map(|((_, info), cores)| info.connections.unwrap_or((cores / 2).min(USUAL_CHANNELS)));
         let is_one_host = hosts.iter().all(|&host| host == 0);
         let channels = if is_one_host { 1 } else { requested.min().unwrap_or(1) };
         Self { hosts, machines, cores, channels: channels.clamp(1, MAX_CHANNELS) }
@@ -62,30 +66,30 @@ impl NodeMap {
 
 /// For each node, the first that has the same key. A node without a key is like no other.
 fn first_with_same_key<Key: Eq + Hash>(
-    nodes: &[RosterEntry],
-    key: impl Fn(&NodeInfo) -> Option<Key>,
+    nodes: &[Node],
+    key: impl Fn(Node) -> Option<Key>,
 ) -> Vec<usize> {
     let mut first = HashMap::new();
-    let find = |(node, entry): (usize, &RosterEntry)| {
-        key(&entry.info).map_or(node, |key| *first.entry(key).or_insert(node))
+    let find = |(node, entry): (usize, &Node)| {
+        key(*entry).map_or(node, |key| *first.entry(key).or_insert(node))
     };
     nodes.iter().enumerate().map(find).collect()
 }
 
-fn cores_per_rank(nodes: &[RosterEntry]) -> Vec<usize> {
+fn cores_per_rank(nodes: &[Node]) -> Vec<usize> {
     let machine = |info: &NodeInfo| match &info.host_id {
         Some(near) => near.machine.clone(),
         None => info.address.ip().to_string(),
     };
     let mut machines = HashMap::<_, (usize, Vec<u64>)>::new();
-    for RosterEntry { ranks, info, .. } in nodes {
+    for (Member { ranks, .. }, info) in nodes {
         let (load, cores) = machines.entry(machine(info)).or_default();
         *load += ranks.len();
         cores.resize(cores.len().max(info.cores.len()), 0);
         cores.iter_mut().zip(&info.cores).for_each(|(cores, more)| *cores |= more);
     }
     let share = |(load, cores): &(usize, Vec<u64>)| count_cores(cores) / load;
-    nodes.iter().map(|node| share(&machines[&machine(&node.info)])).collect()
+    nodes.iter().map(|(_, info)| share(&machines[&machine(info)])).collect()
 }
 
 /// Of a set with a bit for each core.

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::bootstrap::{Deadline, JoinKind, Rendezvous};
-use super::join::{JoinOptions, Joined, PeerIds, join};
+use super::form::{Draft, MemoryOffer};
+use super::join::join;
+use super::network::Deadline;
+use super::protocol::JoinKind;
 use crate::collective::Collective;
-use crate::config::CollectiveConfig;
+use crate::config::{CollectiveConfig, Placement};
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Buffers, CallSpec, Cut, Executor, Links, RunOptions, WaitContext, complete};
 use crate::global::{TcpLink, install_fork_handlers};
 use crate::health::Notice;
 use crate::link::{Envelope, Queue, largest_message};
 use crate::rank::Rank;
-use crate::strategies::{Algorithm, Choice};
+use crate::strategies::{Algorithm, Choice, Topology};
 
 /// Waits for a group to form at the address of `config`, and aggregates for it until it ends.
 ///
@@ -21,34 +23,29 @@ use crate::strategies::{Algorithm, Choice};
 /// `Auto` uses those that were waiting when the group formed; to be sure of them, the workers set
 /// [`with_servers`](CollectiveConfig::with_servers).
 pub fn serve_aggregation(config: &CollectiveConfig) -> Result<()> {
-    let settings = config.settings()?;
+    let mut settings = config.settings()?;
     if settings.installs_hooks {
         install_fork_handlers();
     }
-    let options = JoinOptions {
-        kind: JoinKind::Server,
-        node: None,
-        nodes: 0,
-        launcher_rank: None,
-        rendezvous: Rendezvous::new(config.meeting_point()?, false),
-        job_rendezvous: None,
-    };
+    let placement = Placement { node: None, nodes: 0, meeting_point: config.meeting_point()? };
     let deadline = Deadline::new(Duration::MAX, &|| None);
-    let joined = join(&settings, options, &PeerIds::counted(Vec::new()), &deadline)?;
+    let draft =
+        join(&mut settings, &placement, JoinKind::Server, (&[], &MemoryOffer::NONE), &deadline)?;
+    let topology = draft.topology(&draft.start()?);
     std::thread::scope(|scope| {
-        for channel in 0..joined.topology.channels() {
-            let joined = &joined;
-            scope.spawn(move || aggregate(joined, channel));
+        for channel in 0..topology.channels() {
+            let (draft, topology) = (&draft, &topology);
+            scope.spawn(move || aggregate(draft, topology, channel));
         }
     });
-    joined.health.fault().map_or(Ok(()), Err)
+    draft.health.fault().map_or(Ok(()), Err)
 }
 
 /// Each message of rank 0 says what the next tile is. The others' must say the same.
-fn aggregate(joined: &Joined, channel: usize) {
-    let Joined { topology, health, network, .. } = joined;
-    let (rank, queue) = (joined.ranks[0], Queue::Collectives(channel as u8));
-    let connector = network.as_ref().expect("it has met others").connector.clone();
+fn aggregate(draft: &Draft, topology: &Topology, channel: usize) {
+    let (rank, queue, health) =
+        (draft.own_ranks()[0], Queue::Collectives(channel as u8), &*draft.health);
+    let connector = draft.registration.as_ref().expect("it has met others").connector.clone();
     let mut links = Links::new(topology.size_with_servers());
     links.add(TcpLink::new(connector, rank, topology, queue, false), Rank::all(topology.size()));
     let mut executor = Executor::new(rank, Arc::new(topology.clone()), Arc::default(), links);
@@ -89,5 +86,5 @@ fn reduce_tile(
         choice: Some(Choice { algorithm, tile: Some(largest) }),
         stripe: None,
     };
-    complete(&mut [executor.start(&spec.on(Buffers::in_place(tile)), options)], context)
+    complete(&mut executor.start(&spec.on(Buffers::in_place(tile)), options), context)
 }

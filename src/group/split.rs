@@ -1,20 +1,25 @@
-//! Subgroups. Each is a group of its own, with its own links and orchestrator, so it works at the
-//! same time as its parent and outlives it.
+//! Subgroups. Each has links of its own, so it works at the same time as its parent and outlives it.
+//! It shares the job's port, thread and control connections.
+//!
+//! The ranks agree on a subgroup through three all-gathers in the parent, so a failure meanwhile is
+//! that of any other call.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use super::bootstrap::{Deadline, JoinKind};
+use parking_lot::Mutex;
+
 use super::endpoint::Endpoint;
-use super::form::form;
-use super::join::{JoinOptions, PeerIds};
-use super::state::{Founders, Group, Lineage};
-use super::{control, values};
+use super::form::{Draft, MemoryOffer};
+use super::protocol::{Member, NodeId, Roster};
+use super::state::{Group, LocalRank};
+use super::values;
 use crate::config::Settings;
 use crate::error::{CollectiveError, Result};
-use crate::health::CallNumber;
+use crate::health::{Health, Notice};
+use crate::local::FileHandle;
 use crate::rank::Rank;
-use crate::signature::{Purpose, Signature};
+use crate::signature::{Purpose, Signature, digest};
 use crate::strategies::ExecutionPlan;
 
 pub(crate) fn split(parent: &Endpoint, color: usize, key: usize) -> Result<Arc<Endpoint>> {
@@ -55,62 +60,98 @@ fn split_with(
         Rank::new(position.ok_or_else(|| parent.invalid("its color came back changed"))?);
 
     let process = |rank: Rank| group.topology.location(rank).process;
-    let mut processes: Vec<_> = ranks.iter().map(|&rank| process(rank)).collect();
-    processes.sort_unstable();
-    processes.dedup();
+    let is_local = ranks.iter().all(|&rank| process(rank) == process(own));
+    let speaks_for_process =
+        ranks.iter().find(|&&rank| process(rank) == process(own)) == Some(&own);
+    let memory = if speaks_for_process && !is_local {
+        MemoryOffer::new(&settings)
+    } else {
+        MemoryOffer::NONE
+    };
+    let offers = values::all_gather(parent, signature, &memory.handle)?;
 
-    let network = group.network.as_ref().filter(|_| processes.len() > 1);
-    let orchestrator = network.filter(|_| ranks[0] == own).map(|network| network.host_meeting());
-    let orchestrator = orchestrator.transpose().map_err(|error| parent.fail(error))?;
-    let own_port = orchestrator.as_ref().map(|orchestrator| orchestrator.address().port());
-    let port = values::all_gather(parent, signature, &own_port)?[ranks[0].index()];
-    let options = network.zip(port).map(|(network, port)| JoinOptions {
-        kind: JoinKind::Founder,
-        node: processes.binary_search(&process(own)).ok(),
-        nodes: processes.len(),
-        launcher_rank: network.launcher_rank,
-        rendezvous: network.meeting_at(ranks[0], port),
-        job_rendezvous: None,
+    let id = digest([group.roster.id, parent.calls(), color as u64]);
+    let subgroup = Subgroup::find(id, group.roster.members[process(own)].node);
+    let (health, has_mapped) = subgroup.draft(|| {
+        let roster = Arc::new(roster(group, id, &ranks, &offers));
+        let (job, job_ranks) = (group.job.clone(), group.health.job_ranks.select(ranks.clone()));
+        if is_local {
+            Draft::local(job, roster, job_ranks)
+        } else {
+            Draft::networked(job, roster, job_ranks)
+        }
     });
-
-    let next_call = parent.calls() + 1;
-    let interruption = || group.health.failure(next_call);
-    let deadline = Deadline::new(settings.join_timeout, &interruption);
-    let is_complete = |arrived: &BTreeMap<Rank, ()>| {
-        let mut local =
-            Rank::all(ranks.len()).zip(&ranks).filter(|it| process(*it.1) == process(own));
-        match local.find(|(new_rank, _)| !arrived.contains_key(new_rank)) {
-            None => Ok(true),
-            Some(_) if deadline.has_time_left()? => Ok(false),
-            Some((_, missing)) => Err(CollectiveError::NeverJoined {
-                missing: vec![missing.index()],
-                seconds: deadline.limit.as_secs_f64(),
-            }),
-        }
-    };
-    let form_subgroup = |arrived: BTreeMap<Rank, ()>| {
-        let ids =
-            PeerIds { ids: arrived.keys().map(|rank| rank.0.into()).collect(), are_ranks: true };
-        form(Settings { servers: 0, ..settings }, options, ids, &deadline, Lineage::default())
-    };
-    let joined = founders(group, next_call, color).join(new_rank, (), is_complete, form_subgroup);
-    let endpoint = joined.and_then(Endpoint::new).map_err(|mut error| {
-        // What has not answered is the subgroup's orchestrator, which its first rank runs.
-        if let CollectiveError::Timeout { rank, .. } = &mut error {
-            *rank = ranks[0].index();
-        }
-        parent.fail(error)
+    // After this, every member's node knows of the subgroup.
+    let formed = values::all_gather(parent, signature, &has_mapped).and_then(|all| {
+        let mapped = |member: &Member| all[ranks[member.ranks[0].index()].index()];
+        subgroup.finish(settings, mapped).map_err(|error| parent.fail(error))
+    });
+    let group = formed.inspect_err(|error| {
+        // Others may have got through.
+        health.publish(Notice::Fault { from: 0, error: error.in_other_group() });
+        health.publish(Notice::Left { rank: new_rank, calls: 0 });
     })?;
-    control::barrier(parent, signature).map(|()| endpoint)
+    let thread = group.threads.ranks().binary_search(&new_rank).expect("it is of this process");
+    Endpoint::new(LocalRank { group, thread }).inspect(|endpoint| endpoint.note_use())
 }
 
-/// Where this process's ranks of one `color` meet, in the split that ends with `call`.
-fn founders(group: &Group, call: CallNumber, color: usize) -> Arc<Founders> {
-    let mut forming = group.subgroups.lock();
-    forming.retain(|_, founders| founders.strong_count() > 0);
-    forming.get(&(call, color)).and_then(Weak::upgrade).unwrap_or_else(|| {
-        let founders = Arc::default();
-        forming.insert((call, color), Arc::downgrade(&founders));
-        founders
-    })
+/// `ranks` are the parent's, in the subgroup's order. `offers` has an entry for each of the parent's.
+fn roster(parent: &Group, id: u64, ranks: &[Rank], offers: &[Option<FileHandle>]) -> Roster {
+    let mut members = BTreeMap::new();
+    for (new_rank, &old_rank) in Rank::all(ranks.len()).zip(ranks) {
+        let process = parent.topology.location(old_rank).process;
+        let (node, memory) = (parent.roster.members[process].node, offers[old_rank.index()]);
+        let member =
+            members.entry(process).or_insert_with(|| Member::new(node, Vec::new(), memory));
+        member.ranks.push(new_rank);
+        member.ids.push(new_rank.0.into());
+    }
+    let members = members.into_values().collect();
+    Roster { id, predecessor: None, generation: 0, is_subgroup: true, members }
+}
+
+/// Where this process's ranks of one subgroup meet. Whichever comes first does each step for all.
+#[derive(Default)]
+struct Subgroup(Mutex<Stage>);
+
+#[derive(Default)]
+struct Stage {
+    draft: Option<Draft>,
+    group: Option<Result<Arc<Group>>>,
+}
+
+impl Subgroup {
+    /// It is there until the last of the ranks has let go, and all take hold before any does.
+    fn find(id: u64, node: NodeId) -> Arc<Self> {
+        static FORMING: Mutex<BTreeMap<(u64, NodeId), Weak<Subgroup>>> =
+            Mutex::new(BTreeMap::new());
+        let mut forming = FORMING.lock();
+        forming.retain(|_, subgroup| subgroup.strong_count() > 0);
+        forming.get(&(id, node)).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let subgroup = Arc::default();
+            forming.insert((id, node), Arc::downgrade(&subgroup));
+            subgroup
+        })
+    }
+
+    /// Also returns whether the host's memory could be mapped.
+    fn draft(&self, make: impl FnOnce() -> Draft) -> (Arc<Health>, bool) {
+        let mut stage = self.0.lock();
+        let draft = stage.draft.get_or_insert_with(make);
+        (draft.health.clone(), draft.has_mapped())
+    }
+
+    fn finish(
+        &self,
+        settings: Settings,
+        has_mapped: impl Fn(&Member) -> bool,
+    ) -> Result<Arc<Group>> {
+        let Stage { draft, group } = &mut *self.0.lock();
+        let finish = || {
+            let draft = draft.take().expect("each rank drafts first");
+            let mapped: Vec<_> = draft.roster.members.iter().map(has_mapped).collect();
+            draft.finish(settings, &mapped)
+        };
+        group.get_or_insert_with(finish).clone()
+    }
 }

@@ -1,17 +1,14 @@
 //! What the ranks of one process share of their group.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::bootstrap::{GroupId, Membership, Orchestrator, Rendezvous};
 use super::gathering::Gathering;
+use super::network::{Membership, Registration};
+use super::protocol::{GroupId, Roster};
 use crate::config::Settings;
-use crate::error::Result;
 use crate::executor::{Executor, Links};
-use crate::global::{Connector, TcpLink};
-use crate::health::{CallNumber, Health};
+use crate::global::TcpLink;
+use crate::health::{Health, Waits};
 use crate::link::Queue;
 use crate::local::{LocalLink, Segment};
 use crate::rank::Rank;
@@ -30,19 +27,23 @@ pub(crate) struct Group {
     pub threads: Arc<Segment>,
     /// Set if other processes share this one's memory.
     pub host: Option<Arc<Segment>>,
-    /// Set if the group has other processes.
-    pub(super) network: Option<Network>,
-    /// What brings this host's clock to the group's, in nanoseconds.
-    pub(super) clock_offset: i64,
-    pub lineage: Lineage,
+    pub(super) roster: Arc<Roster>,
+    /// Set if other processes are in the group, or may join it.
+    pub(super) registration: Option<Registration>,
+    pub(super) job: Job,
     /// The ranks that go on in the group that replaces this one.
-    pub(super) survivors: Founders,
-    /// The ranks of each subgroup that is forming, by the call and the color.
-    pub(super) subgroups: Mutex<HashMap<(CallNumber, usize), Weak<Founders>>>,
+    pub(super) survivors: Gathering<Rank, (), LocalRank>,
 }
 
-/// The ranks of one process that form a new group.
-pub(super) type Founders = Gathering<Rank, (), LocalRank>;
+/// What all groups that descend from one first group share.
+#[derive(Clone)]
+pub(super) struct Job {
+    /// Set if the job has a meeting point.
+    pub membership: Option<Arc<Membership>>,
+    pub waits: Arc<Waits>,
+    /// What brings this host's clock to the job's, in nanoseconds.
+    pub clock_offset: i64,
+}
 
 /// One of this process's ranks in a group that has just formed.
 pub(crate) struct LocalRank {
@@ -61,6 +62,15 @@ pub(crate) enum Traffic {
 }
 
 impl Group {
+    pub fn id(&self) -> GroupId {
+        self.roster.id
+    }
+
+    /// How many groups this one has taken the place of.
+    pub fn generation(&self) -> u64 {
+        self.roster.generation
+    }
+
     pub(super) fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.host.iter().chain([&self.threads])
     }
@@ -74,9 +84,12 @@ impl Group {
         let topology = &self.topology;
         // From the farthest link to the nearest, so that each peer ends up with its best.
         let mut links = Links::new(topology.size_with_servers());
-        if let Some(network) = self.network.as_ref().filter(|_| topology.hosts().len() > 1) {
+        if let Some(registration) =
+            self.registration.as_ref().filter(|_| topology.hosts().len() > 1)
+        {
             let is_receiver = matches!(traffic, Traffic::From(_));
-            let link = TcpLink::new(network.connector.clone(), rank, topology, queue, is_receiver);
+            let link =
+                TcpLink::new(registration.connector.clone(), rank, topology, queue, is_receiver);
             links.add(link, Rank::all(topology.size_with_servers()));
         }
         for segment in self.segments() {
@@ -87,58 +100,5 @@ impl Group {
             }
         }
         Executor::new(rank, topology.clone(), self.settings.catalog.clone(), links)
-    }
-}
-
-/// A process's connections to the others.
-pub(super) struct Network {
-    pub connector: Arc<Connector>,
-    pub membership: Membership,
-    /// The first rank of each process.
-    pub nodes: Vec<Rank>,
-    /// The number that this process was launched with.
-    pub launcher_rank: Option<usize>,
-    /// Where the job meets.
-    pub job_rendezvous: Rendezvous,
-}
-
-impl Network {
-    /// Starts an orchestrator for a later group, where this group's ranks can reach it.
-    pub fn host_meeting(&self) -> Result<Orchestrator> {
-        let mut address = self.connector.own_address();
-        address.set_port(0);
-        Orchestrator::listen(address, self.connector.secret().clone())
-    }
-
-    /// The way to the orchestrator that `host` has started on `port`.
-    pub fn meeting_at(&self, host: Rank, port: u16) -> Rendezvous {
-        let mut address = self.connector.address_of(host);
-        address.set_port(port);
-        Rendezvous::at(address.to_string(), self.connector.secret().clone(), String::new(), false)
-    }
-}
-
-/// A group's place in the series that a job forms as ranks fail and join.
-#[derive(Default)]
-pub(crate) struct Lineage {
-    pub id: GroupId,
-    pub generation: u64,
-    pub(super) ancestors: Vec<Ancestor>,
-}
-
-/// An earlier group that must still answer status queries. Otherwise a rank that missed its end
-/// would take all others for dead.
-#[derive(Clone)]
-pub(super) struct Ancestor {
-    pub _connector: Arc<Connector>,
-    /// Whether its successor left out a rank that may be alive. If not, it is kept for one
-    /// generation only.
-    pub has_absentees: bool,
-}
-
-impl Lineage {
-    pub(super) fn successor(&self, own: Option<Ancestor>) -> Self {
-        let older = self.ancestors.iter().filter(|ancestor| ancestor.has_absentees).cloned();
-        Self { id: 0, generation: self.generation + 1, ancestors: older.chain(own).collect() }
     }
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::control;
 use super::endpoint::Endpoint;
-use super::messages::Exchange;
+use super::messages::Part;
 use crate::collective::Collective;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Blocks, Cut};
@@ -115,26 +115,58 @@ fn gather_tails(endpoint: &Endpoint, signature: Signature, values: &mut [Vec<u8>
     Ok(())
 }
 
-/// Sends `value` if there is one, and receives one if `exchange` has a source.
-pub(crate) fn send_receive<T: Serialize + DeserializeOwned>(
-    exchange: &mut Exchange,
-    signature: Signature,
-    value: Option<&T>,
-) -> Result<Option<T>> {
-    let (endpoint, source) = (exchange.endpoint(), exchange.source());
-    let sent = value.map(|value| encode(endpoint, value)).transpose()?;
-    let (first, mut header) = (signature.announcing_sizes(), [0; _]);
-    let header_sent = sent.as_ref().map(|(header, _)| (first, &header[..]));
-    exchange.run(header_sent, Some((first, &mut header[..])))?;
+/// A value as the parts of a message.
+pub(crate) struct Outgoing {
+    header: Header,
+    encoded: Vec<u8>,
+}
 
-    let mut received = source.map(|from| make_room(endpoint, &header, from)).transpose()?;
-    let tail_sent = sent.as_ref().map(|(_, encoded)| tail(encoded));
-    let tail_received = received.as_mut().and_then(|encoded| encoded.get_mut(INLINE..));
-    exchange.run(
-        tail_sent.filter(|tail| !tail.is_empty()).map(|tail| (signature, tail)),
-        tail_received.filter(|tail| !tail.is_empty()).map(|tail| (signature, tail)),
-    )?;
-    received.zip(source).map(|(encoded, from)| decode(endpoint, &encoded, from)).transpose()
+impl Outgoing {
+    pub fn new<T: Serialize>(endpoint: &Endpoint, value: &T) -> Result<Self> {
+        encode(endpoint, value).map(|(header, encoded)| Self { header, encoded })
+    }
+
+    pub fn parts(&self, signature: Signature) -> impl Iterator<Item = Part<'_>> {
+        let tail = Some(tail(&self.encoded)).filter(|tail| !tail.is_empty());
+        let header = (signature.announcing_sizes(), &self.header[..]);
+        [header].into_iter().chain(tail.map(|tail| (signature, tail)))
+    }
+}
+
+/// Receives the parts of an [`Outgoing`].
+pub(crate) struct Incoming<'a> {
+    endpoint: &'a Endpoint,
+    sender: Rank,
+    header: Option<Header>,
+    encoded: Option<Vec<u8>>,
+}
+
+impl<'a> Incoming<'a> {
+    pub fn new(endpoint: &'a Endpoint, sender: Rank) -> Self {
+        Self { endpoint, sender, header: None, encoded: None }
+    }
+
+    /// To be called once the last part has arrived. Returns whether another is due.
+    pub fn needs_more(&mut self) -> Result<bool> {
+        let Some(header) = &self.header else { return Ok(true) };
+        if self.encoded.is_some() {
+            return Ok(false);
+        }
+        let encoded = self.encoded.insert(make_room(self.endpoint, header, self.sender)?);
+        Ok(encoded.len() > INLINE)
+    }
+
+    /// Where the part that is due belongs.
+    pub fn next_part(&mut self, signature: Signature) -> (Signature, &mut [u8]) {
+        match &mut self.encoded {
+            None => (signature.announcing_sizes(), self.header.insert([0; _])),
+            Some(encoded) => (signature, &mut encoded[INLINE..]),
+        }
+    }
+
+    pub fn value<T: DeserializeOwned>(&self) -> Result<T> {
+        decode(self.endpoint, self.encoded.as_deref().unwrap_or_default(), self.sender)
+    }
 }
 
 fn encode<T: Serialize>(endpoint: &Endpoint, value: &T) -> Result<(Header, Vec<u8>)> {

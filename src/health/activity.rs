@@ -10,7 +10,9 @@ use crate::signature::Signature;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Activity {
+    /// Its number in the whole job, as is that of the rank that it awaits.
     pub rank: Rank,
+    pub is_in_subgroup: bool,
     /// Its last calls, newest first.
     pub calls: Vec<(CallNumber, Signature)>,
     /// Whether the newest has yet to end.

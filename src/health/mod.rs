@@ -1,17 +1,25 @@
 //! What a process knows about its group's state, apart from the data.
 //!
-//! Ranks publish [`Notice`]s here, and the orchestrator relays them between processes. A rank that
-//! waits asks this module whether waiting still makes sense.
+//! Ranks publish [`Notice`]s here, and the job's control connections carry them between processes. A
+//! rank that waits asks this module whether waiting still makes sense.
 
 mod activity;
 mod ballot;
+mod census;
+mod clock;
+mod deadlock;
+mod job_ranks;
 mod notice;
 mod recorder;
+mod threads;
+mod wait_graph;
+mod waits;
+mod warning;
 mod wire_error;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
@@ -20,8 +28,15 @@ use parking_lot::Mutex;
 pub(crate) use self::activity::Activity;
 use self::ballot::Ballot;
 pub(crate) use self::ballot::BallotResult;
+pub(crate) use self::clock::AwakeClock;
+pub(crate) use self::deadlock::WaitNews;
+pub(crate) use self::job_ranks::JobRanks;
 pub(crate) use self::notice::Notice;
 pub(crate) use self::recorder::{CallNumber, Recorder};
+pub(crate) use self::threads::{ThreadState, Users};
+pub(crate) use self::wait_graph::{Need, Wait};
+pub(crate) use self::waits::{WaitEntry, WaitUplink, Waits};
+pub(crate) use self::warning::warn;
 pub(crate) use self::wire_error::WireError;
 use crate::error::{CollectiveError, list};
 use crate::rank::Rank;
@@ -30,19 +45,15 @@ use crate::signature::Signature;
 /// The longest pause between two reports of a rank that is waiting.
 pub(crate) const REPORT_PERIOD: Duration = Duration::from_secs(4);
 
-/// How long the news of a death is held back, so that others can complete a call in which the dead
-/// rank has already done its part.
-pub(crate) const GRACE: Duration = Duration::from_millis(200);
-
 #[derive(Clone, Copy)]
-struct Wait {
+struct Report {
     call: CallNumber,
     signature: Signature,
     awaited: Rank,
     reported: Instant,
 }
 
-impl Wait {
+impl Report {
     fn is_recent(&self) -> bool {
         self.reported.elapsed() < REPORT_PERIOD + REPORT_PERIOD / 4
     }
@@ -53,36 +64,62 @@ struct State {
     /// In order of arrival, which puts a cause before its consequences.
     faults: Vec<(CallNumber, CollectiveError)>,
     left: HashMap<Rank, CallNumber>,
-    waiting: HashMap<Rank, Wait>,
+    waiting: HashMap<Rank, Report>,
     ballots: HashMap<CallNumber, Ballot>,
+    away: HashMap<Rank, Absence>,
+    /// Ranks that were looked for in vain: when, and why.
+    missing: HashMap<Rank, (Instant, String)>,
 }
 
-type Uplink = Box<dyn Fn(&Notice) + Send + Sync>;
+/// The fields of [`Notice::Away`].
+#[derive(Clone)]
+struct Absence {
+    calls: CallNumber,
+    group: u64,
+    error: CollectiveError,
+}
+
+/// The way to the group's other processes.
+pub(crate) trait Uplink: Send + Sync {
+    fn publish(&self, notice: Notice);
+
+    /// Looks for `rank` for a few seconds. The outcome, if any, goes to [`Health::note_missing`].
+    fn watch(&self, rank: Rank);
+}
 
 pub(crate) struct Health {
     /// The first call that cannot succeed, so that earlier ones need no lock.
     first_failing: CachePadded<AtomicU64>,
     state: Mutex<State>,
     recorders: Vec<(Rank, CachePadded<Recorder>)>,
-    has_newcomers: AtomicBool,
-    uplink: OnceLock<Uplink>,
+    uplink: OnceLock<Box<dyn Uplink>>,
+    pub group: u64,
+    pub job_ranks: JobRanks,
+    /// Shared by all groups of the job.
+    pub waits: Arc<Waits>,
 }
 
 impl Health {
     /// `ranks` are those of this process.
-    pub fn new(ranks: &[Rank]) -> Self {
+    pub fn new(group: u64, ranks: &[Rank], job_ranks: JobRanks, waits: Arc<Waits>) -> Self {
         Self {
             first_failing: CachePadded::new(AtomicU64::new(CallNumber::MAX)),
             state: Mutex::default(),
             recorders: ranks.iter().map(|&rank| (rank, CachePadded::default())).collect(),
-            has_newcomers: AtomicBool::new(false),
             uplink: OnceLock::new(),
+            group,
+            job_ranks,
+            waits,
         }
     }
 
-    /// Sets where published notices go, beyond this process.
-    pub fn connect(&self, uplink: impl Fn(&Notice) + Send + Sync + 'static) {
+    pub fn connect(&self, uplink: impl Uplink + 'static) {
         let _ = self.uplink.set(Box::new(uplink));
+    }
+
+    /// Whether `other` is another group of the same job.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.waits, &other.waits) && self.group != other.group
     }
 
     /// The recorder of this process's `thread`-th rank.
@@ -94,7 +131,7 @@ impl Health {
         if self.note(&notice)
             && let Some(uplink) = self.uplink.get()
         {
-            uplink(&notice);
+            uplink.publish(notice);
         }
     }
 
@@ -125,7 +162,7 @@ impl Health {
             Notice::Waiting { rank, call, signature, awaited } => {
                 state
                     .waiting
-                    .insert(rank, Wait { call, signature, awaited, reported: Instant::now() });
+                    .insert(rank, Report { call, signature, awaited, reported: Instant::now() });
                 drop(state);
                 self.compare(call, (rank, signature));
                 // Voters report that they wait, so a rank that began its call late is found too.
@@ -140,30 +177,29 @@ impl Health {
                 let ballot = state.ballots.entry(call).or_default();
                 return !std::mem::replace(&mut ballot.is_vetoed, true);
             }
-            Notice::NewcomerWaiting => self.has_newcomers.store(true, Ordering::Relaxed),
-            Notice::Inquiry => {
-                drop(state);
-                self.publish(Notice::Activities(self.activities()));
+            Notice::Away { rank, calls, group, ref error } => {
+                state.away.insert(rank, Absence { calls, group, error: error.clone() });
             }
-            Notice::Activities(_) => {}
         }
         true
     }
 
-    fn activities(&self) -> Vec<Activity> {
+    pub fn activities(&self) -> Vec<Activity> {
         let state = self.state.lock();
+        let in_job = |rank| Rank(self.job_ranks.of(rank) as u32);
         let activity = |(rank, log): &(Rank, CachePadded<Recorder>)| {
             let (newest, is_in_call) = (log.calls(), log.is_in_call());
-            let is_current = |wait: &&Wait| {
+            let is_current = |wait: &&Report| {
                 wait.is_recent() && (wait.call == 0 || is_in_call && wait.call == newest)
             };
             let last_calls = (1..=newest).rev().take(4);
             let wait = state.waiting.get(rank).filter(is_current);
             Activity {
-                rank: *rank,
+                rank: in_job(*rank),
+                is_in_subgroup: self.job_ranks.is_subgroup(),
                 calls: last_calls.filter_map(|call| Some((call, log.get(call)?))).collect(),
                 is_in_call,
-                awaits: wait.map(|wait| (wait.awaited, wait.signature)),
+                awaits: wait.map(|wait| (in_job(wait.awaited), wait.signature)),
             }
         };
         self.recorders.iter().map(activity).collect()
@@ -222,7 +258,7 @@ impl Health {
         let fault = state.faults.iter().find(|&&(from, _)| from <= call);
         fault.map(|(_, error)| error.clone()).or_else(|| {
             let (&rank, &calls) = state.left.iter().min_by_key(|&(rank, calls)| (calls, rank))?;
-            Some(CollectiveError::Finished { rank: rank.index(), calls })
+            Some(CollectiveError::finished(rank, calls))
         })
     }
 
@@ -236,11 +272,24 @@ impl Health {
     pub fn departure(&self, rank: Rank) -> Option<CollectiveError> {
         self.failure(CallNumber::MAX - 1)?;
         let calls = *self.state.lock().left.get(&rank)?;
-        Some(CollectiveError::Finished { rank: rank.index(), calls })
+        Some(CollectiveError::finished(rank, calls))
     }
 
-    pub fn has_newcomers(&self) -> bool {
-        self.has_newcomers.load(Ordering::Relaxed)
+    /// For a rank that has yet to connect. Returns why it never will, once that is known.
+    pub fn look_for(&self, rank: Rank) -> Option<String> {
+        self.uplink.get()?.watch(rank);
+        let (when, cause) = self.state.lock().missing.get(&rank)?.clone();
+        (when.elapsed() < REPORT_PERIOD).then_some(cause)
+    }
+
+    pub fn note_missing(&self, rank: Rank, cause: String) {
+        self.state.lock().missing.insert(rank, (Instant::now(), cause));
+    }
+
+    /// The error for waiting for `rank` in `call`, if that waits for this thread in a shrink.
+    pub fn interruption(&self, rank: Rank, call: Option<CallNumber>) -> Option<CollectiveError> {
+        let Absence { calls, group, error } = self.state.lock().away.get(&rank)?.clone();
+        (call.is_none_or(|call| call > calls) && self.waits.holds_up(group)).then_some(error)
     }
 
     /// Follows who waits for whom from `awaited` on, to a rank that waits for nobody. Only reports

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::activity::Activity;
 use super::recorder::CallNumber;
 use super::wire_error::WireError;
 use crate::error::CollectiveError;
@@ -26,15 +25,22 @@ pub(crate) enum Notice {
     Vote { rank: Rank, call: CallNumber },
     /// Some rank has begun this call without voting.
     Veto { call: CallNumber },
-    /// A process waits to be admitted.
-    NewcomerWaiting,
-    /// Somebody asks what the ranks are doing.
-    Inquiry,
-    /// One process's answer, which goes no further than the orchestrator.
-    Activities(Vec<Activity>),
+    /// A rank has made its last call for now, since its thread waits for a new `group`.
+    Away {
+        rank: Rank,
+        calls: CallNumber,
+        group: u64,
+        #[serde(with = "WireError")]
+        error: CollectiveError,
+    },
 }
 
 impl Notice {
+    /// Whether it will come again for as long as it holds.
+    pub fn is_repeated(&self) -> bool {
+        matches!(self, Self::Waiting { .. })
+    }
+
     /// Nobody knows which call a dead rank had reached, so none can go on.
     pub fn lost(rank: Rank, cause: String) -> Self {
         Self::Fault { from: 0, error: CollectiveError::Lost { rank: rank.index(), cause } }

@@ -50,6 +50,7 @@ pub(crate) enum WireError {
     },
     Finished {
         rank: usize,
+        job_rank: Option<usize>,
         calls: u64,
     },
     Lost {
@@ -62,6 +63,14 @@ pub(crate) enum WireError {
         seconds: f64,
         cause: String,
         others: String,
+    },
+    Deadlock {
+        ranks: Vec<usize>,
+        cycle: String,
+    },
+    OtherGroupFailed {
+        cause: String,
+        is_survivable: bool,
     },
     OrchestratorLost(String),
     Excluded,

@@ -12,8 +12,10 @@ use super::event_count::Armed;
 use super::memory::LinkMemory;
 use super::peer::{Loan, PeerState};
 use super::pool::TilePool;
-use super::ring::{BodyCell, CellHeader, INLINE, Ring};
-use crate::link::{DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Queue, Role};
+use super::ring::{BodyCell, CellHeader, INLINE, RankState, Ring};
+use crate::link::{
+    DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Presence, Queue, Role,
+};
 use crate::rank::Rank;
 
 /// Below this, a copy costs less than waiting for the peer to finish with the original. A loan is
@@ -29,8 +31,9 @@ pub(crate) struct LocalLink<M: LinkMemory> {
     memory: Arc<M>,
     queue: Queue,
     position: usize,
-    /// The position of each rank that shares this memory, indexed by its rank in the group.
-    positions: Vec<usize>,
+    /// For each rank of the group: 0, or one more than its index in `peers`. So the memory grows with
+    /// the peers that plans use, and not with the square of the group's size.
+    slots: Vec<u16>,
     peers: Vec<PeerState<M::PeerMapping>>,
     pool: TilePool,
     /// The tile that the step under way writes for all its plain destinations.
@@ -48,20 +51,15 @@ impl<M: LinkMemory> LocalLink<M> {
     /// `rank`'s end of the link, for one channel of collectives or for its point-to-point messages
     /// with one `partner`.
     pub fn new(memory: Arc<M>, rank: Rank, queue: Queue, partner: Option<Rank>) -> Self {
-        let mut positions =
-            vec![usize::MAX; memory.ranks().last().map_or(0, |last| last.index() + 1)];
-        for (position, rank) in memory.ranks().iter().enumerate() {
-            positions[rank.index()] = position;
-        }
-        let tiles = match partner.map(|partner| positions[partner.index()]) {
+        let tiles = match partner.map(|partner| position_of(&*memory, partner)) {
             None => 0..memory.tiles_per_rank(),
             Some(position) => position * DEPTH..(position + 1) * DEPTH,
         };
         Self {
             queue,
-            position: positions[rank.index()],
-            positions,
-            peers: memory.ranks().iter().map(|_| PeerState::new()).collect(),
+            position: position_of(&*memory, rank),
+            slots: vec![0; memory.ranks().last().map_or(0, |last| last.index() + 1)],
+            peers: Vec::new(),
             pool: TilePool::new(tiles),
             common_tile: None,
             zero_copy: 0,
@@ -70,18 +68,38 @@ impl<M: LinkMemory> LocalLink<M> {
         }
     }
 
-    fn to(&self, position: usize) -> &Ring<M> {
-        self.memory.ring(self.queue, self.position, position)
+    /// The index of `peer` in `peers`.
+    #[inline]
+    fn slot(&mut self, peer: Rank) -> usize {
+        match self.slots[peer.index()] {
+            0 => self.add_peer(peer),
+            slot => usize::from(slot) - 1,
+        }
     }
 
-    fn from(&self, position: usize) -> &Ring<M> {
-        self.memory.ring(self.queue, position, self.position)
+    #[cold]
+    fn add_peer(&mut self, peer: Rank) -> usize {
+        self.peers.push(PeerState::new(position_of(&*self.memory, peer)));
+        self.slots[peer.index()] = self.peers.len() as u16;
+        self.peers.len() - 1
+    }
+
+    fn state_of(&self, slot: usize) -> &RankState<M> {
+        self.memory.rank_state(self.peers[slot].position)
+    }
+
+    fn to(&self, slot: usize) -> &Ring<M> {
+        self.memory.ring(self.queue, self.position, self.peers[slot].position)
+    }
+
+    fn from(&self, slot: usize) -> &Ring<M> {
+        self.memory.ring(self.queue, self.peers[slot].position, self.position)
     }
 
     /// Records that a peer has released the messages before number `released`, of which only the
     /// bits that fit a [`CellHeader`] count. A stale count is ignored.
-    fn acknowledge(&mut self, position: usize, released: u32) {
-        let peer = &mut self.peers[position];
+    fn acknowledge(&mut self, slot: usize, released: u32) {
+        let peer = &mut self.peers[slot];
         let newly = released.wrapping_sub(peer.released) % CellHeader::COUNTS;
         if newly > peer.sent.wrapping_sub(peer.released) {
             return;
@@ -98,14 +116,10 @@ impl<M: LinkMemory> LocalLink<M> {
 
     /// Whether `holds` is true of a peer. Its shared counter is read only if the cached state says
     /// no.
-    fn poll(
-        &mut self,
-        position: usize,
-        holds: impl Fn(&PeerState<M::PeerMapping>) -> bool,
-    ) -> bool {
-        holds(&self.peers[position]) || {
-            self.acknowledge(position, self.to(position).released.observe());
-            holds(&self.peers[position])
+    fn poll(&mut self, slot: usize, holds: impl Fn(&PeerState<M::PeerMapping>) -> bool) -> bool {
+        holds(&self.peers[slot]) || {
+            self.acknowledge(slot, self.to(slot).released.observe());
+            holds(&self.peers[slot])
         }
     }
 
@@ -122,18 +136,22 @@ impl<M: LinkMemory> LocalLink<M> {
     /// Starts to use a peer's own memory.
     fn borrow(
         &mut self,
-        position: usize,
+        slot: usize,
         exported: [u64; 2],
         bytes: usize,
     ) -> LinkResult<[*mut u8; 2]> {
-        if !self.from(position).borrowing.begin(&self.memory.rank_state(position).closed) {
+        if !self.from(slot).borrowing.begin(&self.state_of(slot).closed) {
             return Err(withdrawn());
         }
-        let peer = &mut self.peers[position];
+        let peer = &mut self.peers[slot];
         peer.is_borrowed = true;
         let imported = self.memory.import(&mut peer.mapping, exported, bytes);
         imported.map_err(|error| LinkError::Broken(error.to_string()))
     }
+}
+
+fn position_of(memory: &impl LinkMemory, rank: Rank) -> usize {
+    memory.ranks().binary_search(&rank).expect("the rank shares this memory")
 }
 
 /// Prefetches the next cell, which a sender that has run ahead has already filled.
@@ -158,7 +176,8 @@ fn withdrawn() -> LinkError {
 
 impl<M: LinkMemory> Link for LocalLink<M> {
     fn has_room(&mut self, peer: Rank, role: Role) -> LinkResult<bool> {
-        Ok(role == Role::Reply || self.poll(self.positions[peer.index()], PeerState::has_room))
+        let slot = self.slot(peer);
+        Ok(role == Role::Reply || self.poll(slot, PeerState::has_room))
     }
 
     unsafe fn arrived(
@@ -168,16 +187,16 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         expected: &Envelope,
         _: Option<*mut u8>,
     ) -> LinkResult<bool> {
-        let position = self.positions[peer.index()];
+        let slot = self.slot(peer);
         if role == Role::Loan {
             let &Loan { number, delivery, .. } =
-                self.peers[position].loans.front().ok_or_else(garbled)?;
+                self.peers[slot].loans.front().ok_or_else(garbled)?;
             // A reply that goes straight to the caller's memory is not needed until the call ends.
             let is_back = |peer: &PeerState<_>| peer.has_released(number);
-            return Ok(matches!(delivery, Delivery::ZeroCopy(_)) || self.poll(position, is_back));
+            return Ok(matches!(delivery, Delivery::ZeroCopy(_)) || self.poll(slot, is_back));
         }
-        let number = self.peers[position].received;
-        let cell = &self.from(position).cells[number as usize % DEPTH];
+        let number = self.peers[slot].received;
+        let cell = &self.from(slot).cells[number as usize % DEPTH];
         if cell.stamp.observe() != number.wrapping_add(1) {
             return Ok(false);
         }
@@ -187,19 +206,28 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         if header.envelope != *expected {
             return Err(LinkError::Unexpected(header.envelope));
         }
-        prefetch(&self.from(position).cells[(number as usize + 1) % DEPTH]);
-        self.acknowledge(position, header.released());
-        self.peers[position].bytes = expected.bytes as usize;
+        prefetch(&self.from(slot).cells[(number as usize + 1) % DEPTH]);
+        self.acknowledge(slot, header.released());
+        self.peers[slot].bytes = expected.bytes as usize;
         Ok(true)
     }
 
+    fn envelope(&mut self, peer: Rank) -> LinkResult<Option<Envelope>> {
+        let slot = self.slot(peer);
+        let number = self.peers[slot].received;
+        let cell = &self.from(slot).cells[number as usize % DEPTH];
+        let has_arrived = cell.stamp.observe() == number.wrapping_add(1);
+        // SAFETY: as in `arrived`.
+        Ok(has_arrived.then(|| unsafe { (*cell.body.for_reading()).header.envelope }))
+    }
+
     fn peek(&mut self, peer: Rank, role: Role) -> LinkResult<Incoming> {
-        let position = self.positions[peer.index()];
+        let slot = self.slot(peer);
         if role == Role::Loan {
-            return Ok(Incoming::stable(self.peers[position].loans[0].reply));
+            return Ok(Incoming::stable(self.peers[slot].loans[0].reply));
         }
-        let PeerState { received, bytes, .. } = self.peers[position];
-        let body = self.from(position).cells[received as usize % DEPTH].body.for_reading();
+        let PeerState { received, bytes, .. } = self.peers[slot];
+        let body = self.from(slot).cells[received as usize % DEPTH].body.for_reading();
         // SAFETY: as in `arrived`. What is read here is checked below, and not read again.
         let (kind, tail) =
             unsafe { ((*body).header.kind(), (&raw const (*body).tail).cast::<u8>()) };
@@ -210,11 +238,13 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             Delivery::Inline if bytes <= INLINE && !is_loan => [tail.cast_mut(); 2],
             Delivery::Inline => return Err(garbled()),
             Delivery::Tile { index, skew } => {
-                [self.memory.tile(self.queue, position, index, skew, bytes).ok_or_else(garbled)?; 2]
+                [self.memory
+                    .tile(self.queue, self.peers[slot].position, index, skew, bytes)
+                    .ok_or_else(garbled)?; 2]
             }
-            Delivery::ZeroCopy(exported) => self.borrow(position, exported, bytes)?,
+            Delivery::ZeroCopy(exported) => self.borrow(slot, exported, bytes)?,
         };
-        let peer = &mut self.peers[position];
+        let peer = &mut self.peers[slot];
         peer.is_loan = is_loan;
         peer.reply = is_loan.then_some(reply);
         let is_revocable = peer.is_borrowed && self.memory.is_between_processes();
@@ -222,9 +252,9 @@ impl<M: LinkMemory> Link for LocalLink<M> {
     }
 
     fn reserve(&mut self, peer: Rank, message: &Outgoing) -> LinkResult<Option<*mut u8>> {
-        let (position, bytes) = (self.positions[peer.index()], message.envelope.bytes as usize);
+        let (slot, bytes) = (self.slot(peer), message.envelope.bytes as usize);
         if message.role == Role::Reply {
-            return self.peers[position].reply.take().map(Some).ok_or_else(garbled);
+            return self.peers[slot].reply.take().map(Some).ok_or_else(garbled);
         }
         let (mut fresh, skew) = (None, message.skew);
         let delivery = match (self.exported(message), message.role, self.common_tile) {
@@ -242,7 +272,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
                 Delivery::Tile { index, skew }
             }
         };
-        let peer = &mut self.peers[position];
+        let peer = &mut self.peers[slot];
         peer.deliveries[peer.sent as usize % DEPTH] = delivery;
         if message.role == Role::Loan {
             let reply = fresh.or(message.zero_copy.map(|zero_copy| zero_copy.reply));
@@ -258,9 +288,9 @@ impl<M: LinkMemory> Link for LocalLink<M> {
     }
 
     fn confirm(&mut self, peer: Rank) -> LinkResult<()> {
-        let position = self.positions[peer.index()];
-        let closed = &self.memory.rank_state(position).closed;
-        let is_revoked = match self.peers[position] {
+        let slot = self.slot(peer);
+        let closed = &self.state_of(slot).closed;
+        let is_revoked = match self.peers[slot] {
             PeerState { is_borrowed: false, .. } => false,
             PeerState { is_loan: false, .. } => closed.is_raised_after_reads(),
             PeerState { is_loan: true, .. } => closed.is_raised_after_writes(),
@@ -277,12 +307,12 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         if message.role == Role::Reply {
             return Ok(());
         }
-        let position = self.positions[peer.index()];
-        let PeerState { sent, received, .. } = self.peers[position];
-        let delivery = self.peers[position].deliveries[sent as usize % DEPTH];
+        let slot = self.slot(peer);
+        let PeerState { sent, received, .. } = self.peers[slot];
+        let delivery = self.peers[slot].deliveries[sent as usize % DEPTH];
         let (kind, words) = delivery.encode();
         let is_loan = message.role == Role::Loan;
-        let cell = &self.to(position).cells[sent as usize % DEPTH];
+        let cell = &self.to(slot).cells[sent as usize % DEPTH];
         // SAFETY: `has_room` said that the peer has released this cell. The caller vouches for the
         // payload, and `reserve` made it inline only if it fits.
         unsafe {
@@ -298,9 +328,9 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             (*body).header = CellHeader::new(kind, received, *message.envelope);
         }
         cell.stamp.publish(sent.wrapping_add(1));
-        self.memory.rank_state(position).wakeup.notify();
+        self.state_of(slot).wakeup.notify();
 
-        self.peers[position].sent = sent.wrapping_add(1);
+        self.peers[slot].sent = sent.wrapping_add(1);
         self.common_tile = None;
         match delivery {
             Delivery::Inline => {}
@@ -314,8 +344,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
     }
 
     fn release(&mut self, peer: Rank, role: Role) {
-        let position = self.positions[peer.index()];
-        let peer = &mut self.peers[position];
+        let slot = self.slot(peer);
+        let peer = &mut self.peers[slot];
         if role == Role::Loan {
             if let Some(Loan { delivery: Delivery::Tile { index, .. }, .. }) =
                 peer.loans.pop_front()
@@ -327,13 +357,13 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         peer.received = peer.received.wrapping_add(1);
         let (received, was_borrowed) = (peer.received, std::mem::take(&mut peer.is_borrowed));
         let is_awaited = was_borrowed || peer.is_loan || peer.bytes > LARGEST_BATCHED;
-        let ring = self.from(position);
+        let ring = self.from(slot);
         if was_borrowed {
             ring.borrowing.end();
         }
         if is_awaited || received % BATCH == 0 {
             ring.released.publish(received);
-            self.memory.rank_state(position).wakeup.notify();
+            self.state_of(slot).wakeup.notify();
         }
     }
 
@@ -342,24 +372,26 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             return Ok(None);
         }
         let holds_nothing = |peer: &PeerState<_>| peer.zero_copy_cells().next().is_none();
-        let holder = (0..self.peers.len()).find(|&position| !self.poll(position, holds_nothing));
-        Ok(holder.map(|position| self.memory.ranks()[position]))
+        let holder = (0..self.peers.len()).find(|&slot| !self.poll(slot, holds_nothing));
+        Ok(holder.map(|slot| self.memory.ranks()[self.peers[slot].position]))
     }
 
     fn sleep(&mut self, _: Rank, limit: Duration) {
         self.memory.rank_state(self.position).wakeup.sleep(&mut self.armed, limit);
     }
 
-    fn is_gone(&self, peer: Rank, _: bool) -> bool {
-        let position = self.positions[peer.index()];
-        self.memory.rank_state(position).closed.is_raised() || self.memory.has_exited(position)
+    fn presence(&self, peer: Rank) -> Presence {
+        let position = position_of(&*self.memory, peer);
+        let is_gone =
+            self.memory.rank_state(position).closed.is_raised() || self.memory.has_exited(position);
+        if is_gone { Presence::Gone } else { Presence::Connected }
     }
 
     fn withdraw(&mut self) {
         self.memory.rank_state(self.position).closed.raise();
-        for position in 0..self.peers.len() {
-            if std::mem::take(&mut self.peers[position].is_borrowed) {
-                self.from(position).borrowing.end();
+        for slot in 0..self.peers.len() {
+            if std::mem::take(&mut self.peers[slot].is_borrowed) {
+                self.from(slot).borrowing.end();
             }
         }
     }
@@ -368,8 +400,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
     /// be waited for. Another process may be suspended, so it cannot: its reads fail `confirm`
     /// instead, and its writes go to pages that the lender no longer maps.
     fn reclaim(&mut self) {
-        for (position, peer) in self.peers.iter().enumerate() {
-            let borrowing = &self.to(position).borrowing;
+        for (slot, peer) in self.peers.iter().enumerate() {
+            let borrowing = &self.to(slot).borrowing;
             if !self.memory.is_between_processes() {
                 borrowing.await_end();
             } else if borrowing.is_active() {

@@ -22,7 +22,7 @@ mod tests;
 pub(crate) use allocation::Allocation;
 pub(crate) use link::LocalLink;
 pub(crate) use segment::Segment;
-pub(crate) use system::{HostId, MemoryFile, usable_cores};
+pub(crate) use system::{HostId, MemoryFile, has_exited, is_exiting, usable_cores};
 
 /// How another process of the same user opens a [`MemoryFile`].
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]

@@ -14,6 +14,8 @@ pub struct Loan {
 
 /// Message numbers wrap around, so they are only ever subtracted.
 pub struct PeerState<Mapping> {
+    /// Among the ranks that share the memory.
+    pub position: usize,
     pub sent: u32,
     /// How many of the messages sent the peer has released.
     pub released: u32,
@@ -33,8 +35,9 @@ pub struct PeerState<Mapping> {
 }
 
 impl<Mapping: Default> PeerState<Mapping> {
-    pub fn new() -> Self {
+    pub fn new(position: usize) -> Self {
         Self {
+            position,
             sent: 0,
             released: 0,
             deliveries: [Delivery::Inline; DEPTH],

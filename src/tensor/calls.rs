@@ -6,7 +6,7 @@ use burn::tensor::{Device, Tensor};
 use super::flat::Flat;
 use super::{blocks, broadcast, devices, many, messages, shared};
 use crate::collective::Collective;
-use crate::communicator::{Buffer, Communicator, Handle, View, handle};
+use crate::communicator::{Buffer, Communicator, Handle, View, background};
 use crate::element::ReduceOperation;
 use crate::error::Result;
 
@@ -173,17 +173,19 @@ impl Communicator {
         tensor: Tensor<D, K>,
         to: usize,
     ) -> Handle<()> {
-        handle::start_send(self, to, move |comm| comm.send(tensor, to))
+        background::start_send(self, to, move |comm| comm.send(tensor, to))
     }
 
-    /// Starts [`receive`](Self::receive) in the background.
+    /// Starts [`receive`](Self::receive) in the background. If the handle is dropped, the message
+    /// goes to the next receive.
     pub fn start_receive<const D: usize, K: Basic + 'static>(
         &self,
         from: usize,
         device: &Device,
     ) -> Handle<Tensor<D, K>> {
         let device = device.clone();
-        handle::start_receive(self, from, move |comm| comm.receive(from, &device))
+        let receive = move |comm: &Self| comm.receive(from, &device);
+        background::start_receive(self, from, receive, messages::message_of)
     }
 
     /// Copies a Flex tensor into [shared memory](Self::shared_slice), where all-reduce, reduce and

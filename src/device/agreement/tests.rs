@@ -109,7 +109,7 @@ fn ranks_that_have_been_vetoed_unequally_often_come_to_agree() {
 #[test]
 fn a_voter_hears_of_a_rank_that_has_left_or_failed() {
     let left = on_threads_and_nodes(2, |own, rank| (own == 1).then(|| rank.broadcast(true)));
-    let finished = CollectiveError::Finished { rank: 0, calls: 0 };
+    let finished = CollectiveError::finished(Rank(0), 0);
     assert!(left.iter().all(|outcomes| outcomes[1] == Some(Err(finished.clone()))));
 
     let failed = on_threads_and_nodes(2, |own, rank| match own {
@@ -130,7 +130,7 @@ fn a_voter_hears_of_a_rank_that_has_voted_and_left_while_another_is_missing() {
         // It stays in the group until all have returned.
         _ => (None, Some(rank)),
     });
-    let finished = Some(Err(CollectiveError::Finished { rank: 0, calls: 0 }));
+    let finished = Some(Err(CollectiveError::finished(Rank(0), 0)));
     assert!(outcomes.iter().all(|outcomes| outcomes[1].0 == finished));
 }
 

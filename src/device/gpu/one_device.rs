@@ -36,7 +36,7 @@ struct Shared {
 impl Shared {
     fn of(endpoint: &Endpoint) -> Arc<Self> {
         static BY_GROUP: Mutex<BTreeMap<u64, Weak<Shared>>> = Mutex::new(BTreeMap::new());
-        let (mut groups, id) = (BY_GROUP.lock(), endpoint.group().lineage.id);
+        let (mut groups, id) = (BY_GROUP.lock(), endpoint.group().id());
         groups.retain(|_, shared| shared.strong_count() > 0);
         groups.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let shared = Arc::default();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::memory::Model;
-use crate::link::{Envelope, Link, LinkError, LinkResult, Outgoing, Queue, Role, ZeroCopy};
+use crate::link::{
+    Envelope, Link, LinkError, LinkResult, Outgoing, Presence, Queue, Role, ZeroCopy,
+};
 use crate::local::LocalLink;
 use crate::rank::Rank;
 
@@ -77,7 +79,7 @@ impl End {
         mut is_ready: impl FnMut(&mut LocalLink<Model>) -> LinkResult<bool>,
     ) -> LinkResult<()> {
         while !is_ready(&mut self.link)? {
-            if self.link.is_gone(peer, false) && !is_ready(&mut self.link)? {
+            if self.link.presence(peer) == Presence::Gone && !is_ready(&mut self.link)? {
                 return Err(LinkError::Broken("it has gone".into()));
             }
             loom::thread::yield_now();

@@ -23,6 +23,11 @@ pub(crate) struct HostId {
 }
 
 impl HostId {
+    #[cfg(test)]
+    pub fn named(machine: String) -> Self {
+        Self { machine, scope: (0, 0, 0) }
+    }
+
     /// Host names will not do: containers may share one, and one machine may have several.
     pub fn of_this_process() -> Option<Self> {
         let namespace = |kind| Some(fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino());
@@ -108,7 +113,7 @@ impl MemoryFile {
 }
 
 /// True for a zombie too, and even if children of the process are still running.
-pub(super) fn has_exited(pid: u32) -> bool {
+pub(crate) fn has_exited(pid: u32) -> bool {
     let Some(pid) = Pid::from_raw(pid as i32) else { return false };
     match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
         Ok(process) => {
@@ -117,6 +122,17 @@ pub(super) fn has_exited(pid: u32) -> bool {
         }
         Err(error) => error == rustix::io::Errno::SRCH,
     }
+}
+
+/// True from before the process closes its sockets. Exiting can take seconds more, as with a GPU.
+pub(crate) fn is_exiting(pid: u32) -> bool {
+    const PF_EXITING: u32 = 4;
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    // The flags are the seventh field after the name, which may hold anything.
+    let flags =
+        stat.rsplit_once(')').and_then(|it| it.1.split_whitespace().nth(6)?.parse::<u32>().ok());
+    flags.is_some_and(|flags| flags & PF_EXITING != 0) || has_exited(pid)
 }
 
 /// Sleeps for at most `limit`, unless `word` no longer holds `value`.

@@ -17,6 +17,11 @@ pub(crate) struct HostId {
 }
 
 impl HostId {
+    #[cfg(test)]
+    pub fn named(machine: String) -> Self {
+        Self { machine, scope: (0, 0, 0) }
+    }
+
     pub fn of_this_process() -> Option<Self> {
         None
     }
@@ -54,7 +59,11 @@ impl MemoryFile {
     }
 }
 
-pub(super) fn has_exited(_: u32) -> bool {
+pub(crate) fn has_exited(_: u32) -> bool {
+    false
+}
+
+pub(crate) fn is_exiting(_: u32) -> bool {
     false
 }
 

@@ -2,17 +2,16 @@
 
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use socket2::SockRef;
 
-use super::coordinator::CoordinatorState;
-use super::membership;
-use super::protocol::{Greeting, ToNode};
 use crate::global::{Secret, handshake};
-use crate::group::election::NodeStatus;
-use crate::health::Health;
+use crate::group::protocol::{
+    Closure, Coordinator, Delivery, Event, Limits, Machine, Node, ProcessId,
+};
+use crate::health::{Health, JobRanks, Waits};
 use crate::link::Envelope;
 use crate::rank::Rank;
 
@@ -56,39 +55,43 @@ pub fn frame(mut bytes: &[u8]) {
     fn take<T: serde::de::DeserializeOwned>(bytes: &mut &[u8]) -> Option<T> {
         postcard::take_from_bytes(bytes).map(|(message, rest)| (*bytes = rest, message).1).ok()
     }
-    let (mut coordinator, health, mut clients) =
-        (CoordinatorState::default(), Health::new(&[Rank(0)]), 0..);
-    let mut next = |bytes: &mut &[u8]| {
-        let (kind, client) = take::<(u8, u8)>(bytes)?;
-        let replies = match kind % 6 {
-            0 => match take(bytes)? {
-                Greeting::Join(request) => coordinator.join(clients.next()?, *request),
-                Greeting::Status => coordinator
-                    .meetings()
-                    .flat_map(|it| (it.describe(&Default::default()), it.inquire()).1)
-                    .collect(),
-            },
-            1 => coordinator.receive(client.into(), take(bytes)?),
-            2 => coordinator.disconnect(client.into(), String::new()),
-            3 => vec![(0, take(bytes)?)],
-            4 => take::<NodeStatus>(bytes).map(|_| Vec::new())?,
-            _ => {
-                let envelope: Envelope =
-                    bytemuck::pod_read_unaligned(bytes.split_off(..size_of::<Envelope>())?);
-                assert!(!envelope.signature.to_string().is_empty());
-                Vec::new()
-            }
-        };
-        for (_, reply) in replies {
-            match reply {
-                ToNode::Roster(node, roster) => _ = membership::is_valid(&roster, node),
-                ToNode::Notice(notice) => _ = health.note(&notice),
-                _ => {}
+    fn feed(machine: &mut impl Machine, bytes: &mut &[u8], now: Duration) -> Option<()> {
+        let (kind, id) = take::<(u8, u8)>(bytes)?;
+        machine.set_time(now);
+        machine.handle(match kind % 8 {
+            0 => Event::Accepted(u64::from(id) + 1),
+            1 => Event::Closed(id.into(), Closure::Ended),
+            2 => Event::Closed(id.into(), Closure::Broken(String::new())),
+            _ => Event::Received(id.into(), take(bytes)?),
+        });
+        machine.advance();
+        machine.take_actions();
+        Some(())
+    }
+    if let Some(head) = bytes.get(..size_of::<Envelope>()) {
+        let envelope: Envelope = bytemuck::pod_read_unaligned(head);
+        assert!(!envelope.signature.to_string().is_empty());
+    }
+    let times = || (0..).map(|step| step * Duration::from_millis(300));
+    let (mut coordinator, mut rest) =
+        (Coordinator::new(ProcessId { pid: 1, nonce: 1 }, None), bytes);
+    times().find(|&now| feed(&mut coordinator, &mut rest, now).is_none());
+
+    let Some(request) = take(&mut bytes) else { return };
+    let limit = Duration::from_secs(5);
+    let mut node = Node::new(request, 0, limit, Limits { join: limit, call: limit });
+    let health = Health::new(0, &[Rank(0)], JobRanks::default(), Arc::new(Waits::new(0)));
+    for now in times() {
+        if feed(&mut node, &mut bytes, now).is_none() {
+            return;
+        }
+        for delivery in node.take_deliveries() {
+            match delivery {
+                Delivery::Notice(_, notice) => _ = health.note(&notice),
+                Delivery::Waits(news) => health.waits.note(&news),
+                Delivery::Missing(..) | Delivery::Inquiry => {}
             }
         }
-        Some(())
-    };
-    while next(&mut bytes).is_some() {
         let _ = health.fault().or(health.failure(1)).map(|error| error.to_string());
     }
 }
@@ -99,7 +102,7 @@ fn noise_is_refused_without_a_panic() {
     let mut rng = rand_pcg::Pcg64Mcg::seed_from_u64(1);
     for length in 0..200 {
         let noise = Vec::from_iter((0..length).map(|_| rng.random_range(0..4_u8)));
-        handshake(&[&b"burnccl\x03"[..length.min(8)], &noise].concat());
+        handshake(&[&b"burnccl\x04"[..length.min(8)], &noise].concat());
         frame(&noise);
     }
 }

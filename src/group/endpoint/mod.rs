@@ -1,25 +1,41 @@
 //! One rank: its work queues, and the one way from a call to the executor and to a failure.
 
-use std::sync::{Arc, OnceLock};
+mod failing;
+
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::MutexGuard;
 
-use super::panics::{self, PanicListener, PanicTracker};
-use super::state::{Group, LocalRank, Traffic};
 use crate::error::{CollectiveError, Result};
 use crate::executor::{
     Call, Channels, Executor, Run, RunOptions, WaitContext, WorkQueue, complete,
 };
 use crate::global::fork_depth;
-use crate::health::{CallNumber, Notice, Recorder};
+use crate::group::state::{Group, LocalRank, Traffic};
+use crate::group::unclaimed::Unclaimed;
+use crate::group::usage::{self, UseTracker, UsedRank};
+use crate::health::{CallNumber, Health, Notice, Recorder, Users};
 use crate::rank::Rank;
 use crate::signature::Signature;
 use crate::strategies::{Choice, Topology};
-use crate::trace::{Event, Meter, Track};
+use crate::trace::{Meter, Track};
 
 /// Below this, waking the other channels takes longer than they save. Measured on loopback.
 const SMALLEST_STRIPED: usize = 512 << 10;
+
+struct MessageQueue {
+    calls: WorkQueue,
+    /// Used on the receiving side only.
+    unclaimed: Unclaimed,
+}
+
+struct Failure {
+    /// As the group knows it.
+    error: CollectiveError,
+    /// With the job's numbers, in a subgroup.
+    explained: CollectiveError,
+}
 
 /// The rank leaves its group when this is dropped. It is aligned so that it shares no cache line with
 /// another thread's.
@@ -31,38 +47,45 @@ pub struct Endpoint {
     collectives: WorkQueue,
     /// Started by the first call that needs them, and used only while `collectives` is locked.
     channels: OnceLock<Channels>,
-    /// To each rank, then from each rank.
-    messages: Vec<OnceLock<Box<WorkQueue>>>,
+    /// To each rank, then from each rank. Made by the first message.
+    messages: OnceLock<Vec<OnceLock<Box<MessageQueue>>>>,
     /// Set by the first call that fails. The links are then in no state for another.
-    failure: OnceLock<CollectiveError>,
+    failure: OnceLock<Failure>,
     /// That of the process which made this.
     fork_depth: u32,
-    panics: PanicTracker,
+    tracker: UseTracker,
+    users: Arc<Users>,
     meter: Meter,
     group: Arc<Group>,
 }
 
 impl Endpoint {
     pub(crate) fn new(LocalRank { group, thread }: LocalRank) -> Result<Arc<Self>> {
-        let (rank, lineage) = (group.threads.ranks()[thread], &group.lineage);
+        let rank = group.threads.ranks()[thread];
         let folder = group.settings.trace.as_deref();
-        let meter = Meter::new(rank, folder, lineage.id, lineage.generation, group.clock_offset)
-            .inspect_err(|error| {
-                group.health.publish(Notice::Fault { from: 0, error: error.clone() });
-                group.health.publish(Notice::Left { rank, calls: 0 });
-            })?;
-        Ok(Arc::new_cyclic(|this| Self {
+        let meter =
+            Meter::new(rank, folder, group.id(), group.generation(), group.job.clock_offset)
+                .inspect_err(|error| {
+                    group.health.publish(Notice::Fault { from: 0, error: error.clone() });
+                    group.health.publish(Notice::Left { rank, calls: 0 });
+                })?;
+        let health = group.health.clone();
+        let fail_group = move |error| health.publish(Notice::Fault { from: 0, error });
+        let endpoint = Arc::new_cyclic(|this: &Weak<Self>| Self {
             rank,
             thread,
             collectives: WorkQueue::new(group.executor(rank, Traffic::Collectives(0))),
             channels: OnceLock::new(),
-            messages: (0..2 * group.topology.size()).map(|_| OnceLock::new()).collect(),
+            messages: OnceLock::new(),
             failure: OnceLock::new(),
             fork_depth: fork_depth(),
-            panics: PanicTracker::new(this.clone()),
+            tracker: UseTracker::new(this.clone()),
+            users: Arc::new(Users::new((group.id(), rank), this.clone(), fail_group)),
             meter,
             group,
-        }))
+        });
+        endpoint.group.job.waits.add_rank(&endpoint.users);
+        Ok(endpoint)
     }
 
     pub(crate) fn rank(&self) -> Rank {
@@ -93,24 +116,55 @@ impl Endpoint {
     /// Changes with each collective call of this rank, and when this thread turns to another group.
     #[cfg_attr(not(feature = "train"), allow(dead_code))]
     pub(crate) fn activity(&self) -> (CallNumber, u64) {
-        (self.calls(), panics::switches())
+        (self.calls(), usage::switches())
     }
 
     /// Makes this thread's death by panic fail the rank. Every call does this too.
     #[inline]
     pub(crate) fn note_use(&self) {
-        self.panics.note_use();
+        self.tracker.note_use();
+    }
+
+    pub(crate) fn users(&self) -> &Users {
+        &self.users
+    }
+
+    /// The latest loss or timeout in another of this thread's groups.
+    pub(in crate::group) fn failure_elsewhere(&self) -> Option<CollectiveError> {
+        let mut others = usage::used_ranks().into_iter().rev();
+        others.find_map(|rank| {
+            rank.failure_beside(&self.group.health).filter(|it| it.is_survivable())
+        })
+    }
+
+    /// Tells this thread's other groups that it waits for a successor to this one, which has failed
+    /// with `error`. Otherwise a rank could wait there, and never come here.
+    pub(in crate::group) fn excuse_from_other_groups(&self, error: &CollectiveError) {
+        let (failed, error) = (&self.group.health, self.explain(error.clone()).in_other_group());
+        usage::used_ranks().iter().for_each(|rank| rank.user_is_away(failed, &error));
     }
 
     #[inline]
     pub(crate) fn queue(&self, traffic: Traffic) -> &WorkQueue {
-        let index = match traffic {
-            Traffic::Collectives(_) => return &self.collectives,
-            Traffic::To(peer) => peer.index(),
-            Traffic::From(peer) => self.size() + peer.index(),
-        };
-        let create = || Box::new(WorkQueue::new(self.group.executor(self.rank, traffic)));
-        self.messages[index].get_or_init(create)
+        match traffic {
+            Traffic::Collectives(_) => &self.collectives,
+            Traffic::To(peer) => &self.message_queue(peer.index(), traffic).calls,
+            Traffic::From(peer) => &self.message_queue(self.size() + peer.index(), traffic).calls,
+        }
+    }
+
+    pub(in crate::group) fn unclaimed(&self, from: Rank) -> &Unclaimed {
+        &self.message_queue(self.size() + from.index(), Traffic::From(from)).unclaimed
+    }
+
+    #[inline]
+    fn message_queue(&self, index: usize, traffic: Traffic) -> &MessageQueue {
+        let all =
+            self.messages.get_or_init(|| (0..2 * self.size()).map(|_| OnceLock::new()).collect());
+        all[index].get_or_init(|| {
+            let calls = WorkQueue::new(self.group.executor(self.rank, traffic));
+            Box::new(MessageQueue { calls, unclaimed: Unclaimed::default() })
+        })
     }
 
     /// Waits for the collectives that have been started in the background.
@@ -121,7 +175,7 @@ impl Endpoint {
 
     /// The executor for `traffic`, once earlier calls have ended, unless one of them has failed.
     #[inline(always)]
-    pub(super) fn enter(&self, traffic: Traffic) -> Result<MutexGuard<'_, Executor>> {
+    pub(in crate::group) fn enter(&self, traffic: Traffic) -> Result<MutexGuard<'_, Executor>> {
         self.note_use();
         self.check_process()?;
         let executor = self.queue(traffic).lock();
@@ -164,7 +218,7 @@ impl Endpoint {
         let outcome = match context.failure() {
             Some(error) => Err(error),
             None if is_simple => {
-                self.complete(&mut [executor.start(call, options)], &context, Track::Channel(0))
+                self.complete(&mut executor.start(call, options), &context, Track::Channel(0))
             }
             None => self.execute_in_full(&mut executor, call, options, &context),
         };
@@ -209,7 +263,7 @@ impl Endpoint {
         if self.topology().channels() > 1 && request.bytes >= SMALLEST_STRIPED {
             return self.execute_striped(executor, call, options, context);
         }
-        self.complete(&mut [executor.start(call, options)], context, Track::Channel(0))
+        self.complete(&mut executor.start(call, options), context, Track::Channel(0))
     }
 
     /// Deals a large call's rounds out over all channels.
@@ -233,115 +287,43 @@ impl Endpoint {
         channels.run(first, &|executor, channel| {
             let call = call.spec.on(call.buffers.share(None));
             let options = RunOptions { stripe: Some((channel, count)), ..options };
-            let runs = &mut [executor.start(&call, options)];
+            let run = &mut executor.start(&call, options);
             // The group hears of a failure at once, since the other channels may be waiting in vain.
-            self.complete(runs, context, Track::Channel(channel))
+            self.complete(run, context, Track::Channel(channel))
                 .map_err(|error| self.fail_from(options.number, error))
         })
     }
 
-    /// Completes `runs`, and counts them.
+    /// Completes `run`, and counts it.
     #[inline(always)]
-    pub(super) fn complete(
-        &self,
-        runs: &mut [Run],
-        context: &WaitContext,
-        track: Track,
-    ) -> Result<()> {
+    fn complete(&self, run: &mut Run, context: &WaitContext, track: Track) -> Result<()> {
         let start = context.is_timed.then(Instant::now);
-        let outcome = complete(runs, context);
-        let bytes_sent = runs.iter().map(|run| run.bytes_sent).sum();
-        self.meter.count(track, bytes_sent);
+        let outcome = complete(run, context);
+        self.meter.count(track, run.bytes_sent);
         if let Some(start) = start {
-            let run = &runs[0];
-            self.meter.record(Event {
-                track,
-                call: context.call.unwrap_or(0),
-                signature: run.envelope().signature,
-                strategy: run.strategy().clone(),
-                bytes: run.bytes,
-                bytes_sent,
-                start,
-                duration: start.elapsed(),
-                waited: run.waited,
-            });
+            self.meter.record(run.event(track, context.call.unwrap_or(0), start));
         }
         outcome
     }
 }
 
-/// Failing the group. Each method returns this rank's first error, which may be an earlier one.
-impl Endpoint {
-    /// Refuses a forked child, which shares its parent's links and would be taken for it. This does
-    /// not fail the group, and must come before any wait: the child lacks the parent's threads.
-    #[inline]
-    pub(crate) fn check_process(&self) -> Result<()> {
-        if fork_depth() != self.fork_depth {
-            let reason = "a forked child cannot use its parent's communicator".into();
-            return Err(CollectiveError::InvalidCall { rank: self.rank.index(), reason });
+impl UsedRank for Endpoint {
+    fn user_arrived(&self) {
+        self.users.add_current_thread();
+    }
+
+    fn failure_beside(&self, other: &Health) -> Option<CollectiveError> {
+        self.check_usable().err().filter(|_| self.group.health.is_beside(other))
+    }
+
+    fn user_is_away(&self, failed: &Health, error: &CollectiveError) {
+        let health = &self.group.health;
+        if health.is_beside(failed) && self.failure.get().is_none() {
+            let (rank, calls, group) = (self.rank, self.calls(), failed.group);
+            health.publish(Notice::Away { rank, calls, group, error: error.clone() });
         }
-        Ok(())
     }
 
-    #[inline]
-    pub(crate) fn check_usable(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
-    }
-
-    /// Checks a rank that the caller names as its `what`, such as its root.
-    #[inline]
-    pub(crate) fn check_rank(&self, what: &str, rank: usize) -> Result<Rank> {
-        let size = self.size();
-        if rank >= size {
-            return Err(
-                self.invalid(format!("its {what} is {rank}, but the group has {size} ranks"))
-            );
-        }
-        Ok(Rank::new(rank))
-    }
-
-    /// Fails the group over this rank's arguments. If only this rank were told, the others would
-    /// take its next call for this one.
-    pub(crate) fn invalid(&self, reason: impl Into<String>) -> CollectiveError {
-        self.fail(CollectiveError::InvalidCall { rank: self.rank.index(), reason: reason.into() })
-    }
-
-    /// Lets the collectives that have been started end, and fails all later ones.
-    pub(crate) fn fail(&self, error: CollectiveError) -> CollectiveError {
-        if let Err(error) = self.check_process() {
-            return error;
-        }
-        drop(self.collectives.lock());
-        self.fail_later_calls(error)
-    }
-
-    /// Like [`fail`](Self::fail), but without waiting.
-    pub(crate) fn fail_later_calls(&self, error: CollectiveError) -> CollectiveError {
-        self.fail_from(self.calls() + 1, error)
-    }
-
-    /// Fails the call that another thread may be in, too.
-    pub(crate) fn fail_now(&self, error: CollectiveError) -> CollectiveError {
-        self.fail_from(self.recorder().ended() + 1, error)
-    }
-
-    pub(crate) fn fail_by_panic(&self) -> CollectiveError {
-        let cause = "it panicked".into();
-        self.fail_later_calls(CollectiveError::Lost { rank: self.rank.index(), cause })
-    }
-
-    #[cold]
-    fn fail_from(&self, from: CallNumber, error: CollectiveError) -> CollectiveError {
-        let first = self.failure.get_or_init(|| {
-            self.meter.fail(&error);
-            error
-        });
-        self.group.health.publish(Notice::Fault { from, error: first.clone() });
-        first.clone()
-    }
-}
-
-impl PanicListener for Endpoint {
     fn user_panicked(&self) {
         self.fail_by_panic();
     }

@@ -1,10 +1,13 @@
-//! Fails the ranks that a thread has used, if the thread dies of a panic.
+//! Which ranks a thread has used. They fail if the thread dies of a panic.
 //!
 //! Dropping a communicator during a panic does that too, but a thread may only borrow its rank.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use crate::error::CollectiveError;
+use crate::health::Health;
 
 thread_local! {
     /// The serial of the rank that this thread used last, or [`PANICKED`].
@@ -32,19 +35,34 @@ pub fn switches() -> u64 {
     SWITCHES.get()
 }
 
-pub trait PanicListener: Send + Sync {
+/// The ranks that this thread has used.
+pub fn used_ranks() -> Vec<Arc<dyn UsedRank>> {
+    let upgrade = |used: &UsedRanks| used.0.borrow().iter().filter_map(Weak::upgrade).collect();
+    USED.try_with(upgrade).unwrap_or_default()
+}
+
+pub trait UsedRank: Send + Sync {
+    /// The current thread has begun to use it.
+    fn user_arrived(&self);
+
+    /// Its error, if it is in another group of the job of `other`.
+    fn failure_beside(&self, other: &Health) -> Option<CollectiveError>;
+
+    /// The current thread waits for a successor to `failed`, and makes no call until then.
+    fn user_is_away(&self, failed: &Health, error: &CollectiveError);
+
     fn user_panicked(&self);
 }
 
-/// Tells one rank when a thread that has used it dies of a panic.
-pub struct PanicTracker {
+/// Tells one rank about the threads that use it.
+pub struct UseTracker {
     /// Unique within the process.
     serial: u64,
-    rank: Weak<dyn PanicListener>,
+    rank: Weak<dyn UsedRank>,
 }
 
-impl PanicTracker {
-    pub fn new(rank: Weak<impl PanicListener + 'static>) -> Self {
+impl UseTracker {
+    pub fn new(rank: Weak<impl UsedRank + 'static>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self { serial: NEXT.fetch_add(1, Ordering::Relaxed), rank }
     }
@@ -59,14 +77,15 @@ impl PanicTracker {
     }
 }
 
-struct UsedRanks(RefCell<Vec<Weak<dyn PanicListener>>>);
+struct UsedRanks(RefCell<Vec<Weak<dyn UsedRank>>>);
 
 impl UsedRanks {
-    fn add(&self, rank: &Weak<dyn PanicListener>) {
+    fn add(&self, rank: &Weak<dyn UsedRank>) {
         let mut ranks = self.0.borrow_mut();
         if !ranks.iter().any(|known| known.ptr_eq(rank)) {
             ranks.retain(|known| known.strong_count() > 0);
             ranks.push(rank.clone());
+            rank.upgrade().inspect(|rank| rank.user_arrived());
         }
     }
 }
