@@ -128,6 +128,13 @@ class Cluster:
         """Unplugged, a host's packets vanish, and nobody is told."""
         self.switch.shell(f"ip link set {host.name} {'master lan' if is_in else 'nomaster'}")
 
+    def part(self, pair: list[Host], is_parted: bool) -> None:
+        """Parted, two hosts lose each other's packets, and still reach the rest."""
+        for host in pair:
+            self.switch.shell(
+                f"bridge link set dev {host.name} isolated {'on' if is_parted else 'off'}"
+            )
+
     def start_ranks(self, hosts: list[Host], *words: object, **variables: object) -> list[Process]:
         """One rank on each of `hosts`, with no launcher."""
         place = {"BURN_CCL_SIZE": len(hosts), "BURN_CCL_ADDR": f"{hosts[0].name}:29500"} | variables

@@ -1,5 +1,6 @@
-//! A rank of the chaos test. It checks every value of random collectives, goes on without ranks
-//! that fail, and takes in those that wait. It prints a line once a new group has made some calls.
+//! A rank of the chaos test. It checks every value of random collectives and messages, in the whole
+//! group and in subgroups. It goes on without ranks that fail, and takes in those that wait. It prints
+//! a line once a new group has made some calls.
 
 use std::time::Duration;
 
@@ -67,10 +68,18 @@ fn call(comm: &Communicator, seed: u64) -> Result<()> {
 }
 
 /// Works until a larger group takes the place of this one.
-fn work(comm: &Communicator) -> Result<Communicator> {
+fn work(comm: &Communicator, subgroups: &mut Vec<Communicator>) -> Result<Communicator> {
     let id = comm.broadcast_value(Some(&rand::random::<u32>()), 0)?;
     for step in 0.. {
-        call(comm, u64::from(id) + step)?;
+        if step % 16 == 0 {
+            // The rows and the columns of a grid. A dead rank is in only one of each.
+            let (rank, width) = (comm.rank(), 2 + step as usize / 16 % 2);
+            *subgroups =
+                vec![comm.split(rank / width, 0)?, comm.split(rank % width, comm.size() - rank)?];
+        }
+        for group in subgroups.iter().chain([comm]) {
+            call(group, u64::from(id) + step)?;
+        }
         if step == 2 {
             println!("group {} {id} {}", comm.generation(), comm.size());
         }
@@ -87,8 +96,10 @@ fn work(comm: &Communicator) -> Result<Communicator> {
 
 fn main() -> Result<()> {
     let mut comm = Communicator::join(&Default::default())?;
+    // They outlast a failure, so that the ranks that wait in them hear nothing of a departure.
+    let mut subgroups = Vec::new();
     loop {
-        comm = work(&comm).or_else(|error| {
+        comm = work(&comm, &mut subgroups).or_else(|error| {
             println!("error {}", error.to_string().replace('\n', ";"));
             if error.is_survivable() { comm.shrink() } else { Err(error) }
         })?;

@@ -1,4 +1,4 @@
-"""Kills, stops and cuts off ranks at random moments. FAULTS and SEED size and vary the run."""
+"""Kills, stops, cuts off and parts ranks at random. FAULTS and SEED size and vary the run."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import unittest
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from hosts import BUILD, BURN_CCL, Cluster, Process, finish, wait_until
+from hosts import BUILD, BURN_CCL, Cluster, Host, Process, finish, wait_until
 
 FAULTS, SEED = int(os.environ.get("FAULTS", "36")), int(os.environ.get("SEED", "1"))
 JOBS = 4
@@ -67,12 +67,15 @@ class Job:
 
     def strike(self, rng: random.Random) -> str:
         everyone = list(range(len(PLACES)))
-        kind = rng.choice(["kill", "kill", "kill two", "stop", "cut"])
+        kind = rng.choice(["kill", "kill", "kill two", "stop", "cut", "part"])
         victims = rng.sample(everyone, 2 if kind == "kill two" else 1)
         host, before = self.cluster.hosts[PLACES[victims[0]]], max(self.groups)[0]
         time.sleep(rng.random() / 10)
         self.last_strike = len(self.log)
         self.log.append(f"{time.monotonic():.2f} {kind} {victims}\n")
+        if kind == "part":
+            self.part(rng.sample(self.cluster.hosts[:3], 2), before)
+            return kind
         if kind == "cut":
             victims = [rank for rank in everyone if PLACES[rank] == PLACES[victims[0]]]
             self.cluster.plug(host, False)
@@ -89,6 +92,27 @@ class Job:
         self.await_group(everyone, shrunk)
         return kind
 
+    def part(self, pair: list[Host], before: int) -> None:
+        """Two hosts lose each other. The job must go on without one of them, whichever that is."""
+        sides = [
+            {rank for rank, at in enumerate(PLACES) if self.cluster.hosts[at] is it} for it in pair
+        ]
+
+        def has_dropped_a_side() -> bool:
+            generation, size = max(self.groups)
+            members = {rank for rank, group in enumerate(self.groups) if group[0] == generation}
+            return (
+                generation > before
+                and len(members) == size
+                and not all(members & it for it in sides)
+            )
+
+        self.cluster.part(pair, True)
+        wait_until(has_dropped_a_side, "a group with one of the two hosts")
+        shrunk = max(self.groups)[0]
+        self.cluster.part(pair, False)
+        self.await_group(list(range(len(PLACES))), shrunk)
+
     def flaws(self) -> list[str]:
         """A job that starts afresh, or goes on in two halves, has two groups of one generation."""
         twins = [
@@ -96,7 +120,9 @@ class Job:
             for it, names in self.names.items()
             if len(names) > 1
         ]
-        return twins + [line for line in self.log if re.search("wrong|panicked|disagree", line)]
+        return twins + [
+            line for line in self.log if re.search("wrong|panicked|disagree|cycle", line)
+        ]
 
 
 def torment(seed: int) -> list[str]:

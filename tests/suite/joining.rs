@@ -122,3 +122,17 @@ fn impossible_settings_are_refused() {
         .into_iter()
         .for_each(|(config, word)| assert_mentions(&Communicator::connect(&config), &[word]));
 }
+
+#[test]
+fn a_short_secret_is_refused_beyond_loopback_only() {
+    let short = || Secret::new("hunter2");
+    let address = free_address();
+    let everywhere = address.replace("127.0.0.1", "0.0.0.0");
+    let words = ["BURN_CCL_SECRET", "too short"];
+    assert_mentions(&Orchestrator::start(&everywhere, short()), &words);
+    for rank in 0..2 {
+        assert_mentions(&join(node(&everywhere, rank, 2).with_secret(short())), &words);
+    }
+    let ranks = in_parallel(0..2, |rank| join(node(&address, rank, 2).with_secret(short())));
+    assert_eq!(ranks, [Ok(vec![0, 1]), Ok(vec![0, 1])]);
+}

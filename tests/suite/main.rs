@@ -5,6 +5,8 @@ mod background;
 mod cli;
 #[cfg(all(feature = "cli", unix))]
 mod commands;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod cycles;
 mod errors;
 mod failures;
 mod harness;
@@ -13,6 +15,7 @@ mod hooks;
 mod joining;
 #[cfg(all(feature = "cli", target_os = "linux"))]
 mod launching;
+mod messages;
 mod mistakes;
 mod mscclpp;
 mod network;
@@ -24,10 +27,13 @@ mod random_plans;
 mod recovery;
 mod reference;
 mod resources;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod signals;
 mod slices;
 #[cfg(all(feature = "cli", target_os = "linux"))]
 mod stopped;
 mod stored;
+mod subgroups;
 mod untyped;
 mod values;
 #[cfg(feature = "burn")]

@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 
 use crate::background::LARGE;
-use crate::harness::{ALL_LINKS, on_each};
+use crate::harness::{ALL_LINKS, assert_mentions, on_each};
 use crate::with_burn::backend::device;
 
 #[test]
@@ -29,6 +29,68 @@ fn tensors_and_slices_keep_their_order_and_pass_collectives() {
             comm.send_slice(&[rank as u8], previous).unwrap();
             assert_eq!(backwards.wait().unwrap(), [next as u8]);
             assert_eq!((large.wait().unwrap().len(), tensor.wait().unwrap()), (LARGE, ()));
+        });
+    }
+}
+
+#[test]
+fn a_send_receive_suits_a_peer_that_does_one_and_then_the_other() {
+    for (links, length) in ALL_LINKS.into_iter().flat_map(|links| [(links, 3), (links, LARGE)]) {
+        on_each(links, 2, |comm| {
+            let own = || Tensor::<1>::full([length], comm.rank() as f32, &device());
+            let receive = || -> Tensor<1> { comm.receive(0, &device()).unwrap() };
+            for receives_first in [true, false] {
+                let received = if comm.rank() == 0 {
+                    comm.send_receive(own(), 1, 1).unwrap()
+                } else {
+                    let early = receives_first.then(receive);
+                    comm.send(own(), 0).unwrap();
+                    early.unwrap_or_else(receive)
+                };
+                assert_eq!(received.dims(), [length]);
+                assert_eq!(received.mean().into_scalar::<f32>(), (1 - comm.rank()) as f32);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_tensor_of_the_wrong_rank_fails_at_once_behind_a_barrier() {
+    for links in ALL_LINKS {
+        on_each(links, 2, |comm| {
+            let outcome = if comm.rank() == 0 {
+                let wrong = comm.start_receive::<1, burn::tensor::Float>(1, &device());
+                let _ = comm.barrier();
+                wrong.wait().map(drop)
+            } else {
+                comm.send(Tensor::<2>::ones([LARGE, 2], &device()), 0).and_then(|()| comm.barrier())
+            };
+            assert_mentions(&outcome, &["rank 0 made an invalid call"]);
+        });
+    }
+}
+
+#[test]
+fn a_tensor_whose_handle_is_dropped_goes_to_the_next_receive() {
+    for links in ALL_LINKS {
+        on_each(links, 2, |comm| {
+            if comm.rank() == 1 {
+                let send =
+                    |rows| comm.send(Tensor::<2>::full([rows, 2], rows as f32, &device()), 0);
+                return [3, 5].map(send).into_iter().for_each(Result::unwrap);
+            }
+            let dropped = comm.start_receive::<2, burn::tensor::Float>(1, &device());
+            while !dropped.test() {
+                std::thread::yield_now();
+            }
+            drop(dropped);
+            for rows in [3, 5] {
+                let received: Tensor<2> = comm.receive(1, &device()).unwrap();
+                assert_eq!(
+                    (received.dims(), received.min().into_scalar::<f32>()),
+                    ([rows, 2], rows as f32)
+                );
+            }
         });
     }
 }
