@@ -38,7 +38,9 @@ fn replace(old: &Endpoint, admits: bool) -> Result<Arc<Endpoint>> {
     old.users().has_moved_on.store(true, Relaxed);
     let (group, own) = (old.group(), old.rank());
     // Those still in a call come out of it with this error, unless there is an earlier one.
-    let elsewhere = old.failure_elsewhere().filter(|_| !admits).map(|error| error.in_other_group());
+    let elsewhere = old.failure_elsewhere().filter(|_| !admits);
+    let elsewhere =
+        elsewhere.map(|cause| CollectiveError::OtherGroupFailed { cause, is_survivable: true });
     old.fail(elsewhere.unwrap_or(CollectiveError::finished(own, old.calls())));
     let cause = group.health.fault().expect("it has just been failed");
     old.excuse_from_other_groups(&cause);
@@ -60,7 +62,9 @@ fn replace(old: &Endpoint, admits: bool) -> Result<Arc<Endpoint>> {
         let ids: Vec<_> = arrived.keys().map(|rank| group.ids[rank.index()]).collect();
         form_successor(group, &ids, admits)
     };
-    Endpoint::new(group.survivors.join(own, (), is_complete, act)?)
+    let new = group.survivors.join(own, (), is_complete, act)?;
+    old.forget_failure_elsewhere();
+    Endpoint::new(new)
 }
 
 /// `ids` are those of this process's ranks that go on.

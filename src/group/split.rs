@@ -89,7 +89,7 @@ fn split_with(
     let group = formed.inspect_err(|error| {
         // Others may have got through.
         health.publish(Notice::Fault { from: 0, error: error.in_other_group() });
-        health.publish(Notice::Left { rank: new_rank, calls: 0 });
+        health.publish(Notice::left(new_rank, 0));
     })?;
     let thread = group.threads.ranks().binary_search(&new_rank).expect("it is of this process");
     Endpoint::new(LocalRank { group, thread }).inspect(|endpoint| endpoint.note_use())

@@ -45,9 +45,6 @@ pub trait UsedRank: Send + Sync {
     /// The current thread has begun to use it.
     fn user_arrived(&self);
 
-    /// Its error, if it is in another group of the job of `other`.
-    fn failure_beside(&self, other: &Health) -> Option<CollectiveError>;
-
     /// The current thread waits for a successor to `failed`, and makes no call until then.
     fn user_is_away(&self, failed: &Health, error: &CollectiveError);
 

@@ -9,7 +9,7 @@ pub type Tid = u32;
 pub struct Task {
     pub tid: Tid,
     pub is_librarys: bool,
-    /// Whether it waits for a lock or an event, as the threads of an idle pool do.
+    /// Whether only another thread can wake it, as with those of an idle pool.
     pub is_parked: bool,
 }
 
@@ -31,20 +31,19 @@ pub fn tasks() -> Option<Vec<Task>> {
         Some(Task {
             tid: entry.file_name().to_str()?.parse().ok()?,
             is_librarys: read("comm").starts_with(b"burn-ccl "),
-            is_parked: call.split_whitespace().next().is_none_or(is_parking),
+            is_parked: is_parking(&call),
         })
     };
     Some(std::fs::read_dir("/proc/self/task").ok()?.flatten().filter_map(task).collect())
 }
 
-/// `call` is the number of a system call, or `running`.
+/// `call` is `running`, or the number and the arguments of a system call.
 fn is_parking(call: &str) -> bool {
-    let parking: &[libc::c_long] = cfg_select! {
-        all(target_os = "linux", target_arch = "x86_64") => &[
-            libc::SYS_futex, libc::SYS_ppoll, libc::SYS_epoll_pwait, libc::SYS_poll, libc::SYS_epoll_wait,
-        ],
-        target_os = "linux" => &[libc::SYS_futex, libc::SYS_ppoll, libc::SYS_epoll_pwait],
-        _ => &[],
+    let futex = cfg_select! {
+        target_os = "linux" => libc::SYS_futex.to_string(),
+        _ => String::new(),
     };
-    call.parse().is_ok_and(|number| parking.contains(&number))
+    let words: Vec<_> = call.split_whitespace().collect();
+    // The fourth argument is the timeout.
+    matches!(words[..], [number, _, _, _, "0x0", ..] if number == futex)
 }

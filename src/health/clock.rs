@@ -8,16 +8,29 @@ pub(crate) struct AwakeClock {
     longest_gap: Duration,
     last_reading: Instant,
     elapsed: Duration,
+    longest_stop: Duration,
 }
 
 impl AwakeClock {
     pub fn start(longest_gap: Duration) -> Self {
-        Self { longest_gap, last_reading: Instant::now(), elapsed: Duration::ZERO }
+        Self {
+            longest_gap,
+            last_reading: Instant::now(),
+            elapsed: Duration::ZERO,
+            longest_stop: Duration::ZERO,
+        }
     }
 
     pub fn elapsed(&mut self) -> Duration {
         let before = std::mem::replace(&mut self.last_reading, Instant::now());
-        self.elapsed += (self.last_reading - before).min(self.longest_gap);
+        let gap = self.last_reading - before;
+        self.elapsed += gap.min(self.longest_gap);
+        self.longest_stop = self.longest_stop.max(gap);
         self.elapsed
+    }
+
+    /// The longest gap between two readings since this was last called.
+    pub fn take_longest_stop(&mut self) -> Duration {
+        std::mem::take(&mut self.longest_stop)
     }
 }

@@ -63,12 +63,27 @@ impl Report {
 struct State {
     /// In order of arrival, which puts a cause before its consequences.
     faults: Vec<(CallNumber, CollectiveError)>,
-    left: HashMap<Rank, CallNumber>,
+    left: HashMap<Rank, Departure>,
     waiting: HashMap<Rank, Report>,
     ballots: HashMap<CallNumber, Ballot>,
     away: HashMap<Rank, Absence>,
     /// Ranks that were looked for in vain: when, and why.
     missing: HashMap<Rank, (Instant, String)>,
+}
+
+/// The fields of [`Notice::Left`].
+struct Departure {
+    calls: CallNumber,
+    cause: Option<String>,
+}
+
+impl Departure {
+    fn error(&self, rank: Rank) -> CollectiveError {
+        match self.cause.clone() {
+            Some(cause) => CollectiveError::OtherGroupFailed { cause, is_survivable: true },
+            None => CollectiveError::finished(rank, self.calls),
+        }
+    }
 }
 
 /// The fields of [`Notice::Away`].
@@ -138,7 +153,7 @@ impl Health {
     /// Says that every rank of this process has left.
     pub fn leave_all(&self) {
         for (rank, recorder) in &self.recorders {
-            self.publish(Notice::Left { rank: *rank, calls: recorder.calls() });
+            self.publish(Notice::left(*rank, recorder.calls()));
         }
     }
 
@@ -153,8 +168,8 @@ impl Health {
                 state.faults.push((from, error.clone()));
                 self.first_failing.fetch_min(from, Ordering::Release);
             }
-            Notice::Left { rank, calls } => {
-                if state.left.insert(rank, calls).is_some() {
+            Notice::Left { rank, calls, ref cause } => {
+                if state.left.insert(rank, Departure { calls, cause: cause.clone() }).is_some() {
                     return false;
                 }
                 self.first_failing.fetch_min(calls.saturating_add(1), Ordering::Release);
@@ -257,8 +272,8 @@ impl Health {
         let state = self.state.lock();
         let fault = state.faults.iter().find(|&&(from, _)| from <= call);
         fault.map(|(_, error)| error.clone()).or_else(|| {
-            let (&rank, &calls) = state.left.iter().min_by_key(|&(rank, calls)| (calls, rank))?;
-            Some(CollectiveError::finished(rank, calls))
+            let (&rank, first) = state.left.iter().min_by_key(|&(rank, it)| (it.calls, rank))?;
+            Some(first.error(rank))
         })
     }
 
@@ -271,8 +286,7 @@ impl Health {
     /// The error for needing `rank`, if it has left.
     pub fn departure(&self, rank: Rank) -> Option<CollectiveError> {
         self.failure(CallNumber::MAX - 1)?;
-        let calls = *self.state.lock().left.get(&rank)?;
-        Some(CollectiveError::finished(rank, calls))
+        Some(self.state.lock().left.get(&rank)?.error(rank))
     }
 
     /// For a rank that has yet to connect. Returns why it never will, once that is known.

@@ -16,8 +16,8 @@ pub(crate) enum Notice {
         #[serde(with = "WireError")]
         error: CollectiveError,
     },
-    /// A rank has left in good order.
-    Left { rank: Rank, calls: CallNumber },
+    /// A rank has left in good order. The `cause`, if any, is a loss or a timeout in another group.
+    Left { rank: Rank, calls: CallNumber, cause: Option<String> },
     /// A rank has been waiting for a while. Ranks in different calls may never exchange a message,
     /// so this is how they find out.
     Waiting { rank: Rank, call: CallNumber, signature: Signature, awaited: Rank },
@@ -36,6 +36,10 @@ pub(crate) enum Notice {
 }
 
 impl Notice {
+    pub fn left(rank: Rank, calls: CallNumber) -> Self {
+        Self::Left { rank, calls, cause: None }
+    }
+
     /// Whether it will come again for as long as it holds.
     pub fn is_repeated(&self) -> bool {
         matches!(self, Self::Waiting { .. })

@@ -84,6 +84,8 @@ pub(crate) struct Users {
     handles: Weak<dyn Send + Sync>,
     /// The newest thread when the rank was made.
     pub(super) newest_tid: Option<Tid>,
+    /// The thread that made it, if it made no other ranks of the group.
+    pub(super) maker: Option<Tid>,
     pub(super) fail_group: Box<dyn Fn(CollectiveError) + Send + Sync>,
     /// How many of the handles belong to calls in the background.
     pub background_handles: AtomicUsize,
@@ -94,10 +96,12 @@ pub(crate) struct Users {
 impl Users {
     pub fn new(
         (group, rank): (u64, Rank),
+        is_only_rank: bool,
         handles: Weak<dyn Send + Sync>,
         fail_group: impl Fn(CollectiveError) + Send + Sync + 'static,
     ) -> Self {
         let (threads, background_handles, has_moved_on) = Default::default();
+        let maker = census::own_tid().filter(|_| is_only_rank);
         let (newest_tid, fail_group) = (census::newest_tid(), Box::new(fail_group));
         Self {
             group,
@@ -105,6 +109,7 @@ impl Users {
             threads,
             handles,
             newest_tid,
+            maker,
             fail_group,
             background_handles,
             has_moved_on,

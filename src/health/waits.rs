@@ -200,14 +200,17 @@ impl Waits {
         let all_wait = users.iter().all(|thread| by_thread.wait_of(thread).is_some())
             && tasks.as_ref().is_some_and(|tasks| tasks.iter().all(is_user));
 
-        // A thread that was started for some job, and is busy with it, may have been given a rank.
+        // A thread that is busy with something else may have a rank that it has made, or been started with.
         let known = ThreadState::known_tids();
-        let is_stranger =
-            |it: &&census::Task| !it.is_librarys && !it.is_parked && !known.contains(&it.tid);
-        let newest_stranger = tasks.iter().flatten().filter(is_stranger).map(|task| task.tid).max();
+        let busy = tasks.iter().flatten().filter(|task| !task.is_librarys && !task.is_parked);
+        let strangers: BTreeSet<_> =
+            busy.map(|task| task.tid).filter(|tid| !known.contains(tid)).collect();
+        let may_be_held = |rank: &Arc<Users>| {
+            rank.has_clones()
+                || strangers.last().copied() > rank.newest_tid
+                || rank.maker.is_some_and(|maker| strangers.contains(&maker))
+        };
         ranks.retain(|rank| needed.contains(&(rank.group, rank.rank)));
-        let may_be_held =
-            |rank: &Arc<Users>| rank.has_clones() || newest_stranger > rank.newest_tid;
         if !all_wait && ranks.iter().any(may_be_held) { Answer::Doubtful } else { Answer::Stuck }
     }
 }

@@ -98,7 +98,7 @@ fn a_wait_that_something_can_still_end_is_no_error() {
         thread::sleep(LONG);
         comm.send_slice(&[0_u8], next(comm))
     }
-    let cases: [Program; 7] = [
+    let cases: [Program; 8] = [
         // Another thread holds a clone, and has never used it.
         |comm| {
             let clone = comm.clone();
@@ -116,6 +116,16 @@ fn a_wait_that_something_can_still_end_is_no_error() {
         |comm| {
             thread::scope(|scope| {
                 let sender = scope.spawn(|| send_later(comm));
+                receive(comm).and(sender.join().unwrap())
+            })
+        },
+        // The same, and it waits for a lock with a timeout.
+        |comm| {
+            thread::scope(|scope| {
+                let sender = scope.spawn(|| {
+                    thread::park_timeout(LONG);
+                    comm.send_slice(&[0_u8], next(comm))
+                });
                 receive(comm).and(sender.join().unwrap())
             })
         },

@@ -69,6 +69,19 @@ fn play(role: &str, comm: Communicator) -> Result<()> {
             comm.barrier()
         }
         ("cycle with a clone", _) => comm.clone().receive_slice(&mut [0_u8], 1 - comm.rank()),
+        ("barriers", _) => (0..).try_for_each(|_: u64| comm.barrier()),
+        ("shrink once", _) => {
+            while comm.barrier().is_ok() {}
+            comm.shrink()?.barrier()
+        }
+        ("grid", own) => {
+            let work = || {
+                let lines = [comm.split(own / 3, 0)?, comm.split(own % 3, 0)?];
+                (0..).try_for_each(|_: u64| lines.iter().try_for_each(Communicator::barrier))
+            };
+            let outcome = work();
+            comm.shrink()?.barrier().and(outcome)
+        }
         ("survive", _) => {
             let mut comm = comm;
             while comm.size() > 1 {
@@ -187,5 +200,45 @@ fn one_survivor_goes_on_when_all_others_die_at_once() {
         let mut ranks = start("survive", 6, link, "60");
         ranks[..5].iter().for_each(|rank| signal(rank, Signal::KILL));
         assert_ends_with(&mut ranks[5], &["Ok"]);
+    }
+}
+
+#[test]
+fn a_death_is_noticed_while_rank_0_is_stopped() {
+    for link in ["auto", "tcp"] {
+        let mut ranks = start("barriers", 4, link, "60");
+        sleep(seconds(0.5));
+        signal(&ranks[0], Signal::STOP);
+        signal(&ranks[3], Signal::KILL);
+        ranks[1..3].iter_mut().for_each(|rank| assert_ends_with(rank, &["rank 3 is lost"]));
+    }
+}
+
+#[test]
+fn a_rank_that_was_left_out_does_not_go_on_once_the_rest_have_finished() {
+    for stopped in [2, 4] {
+        let mut ranks = start("shrink once", 5, "auto", "2");
+        signal(&ranks[stopped], Signal::STOP);
+        signal(&ranks[0], Signal::KILL);
+        let mut late = ranks.remove(stopped);
+        ranks[1..].iter_mut().for_each(|rank| assert_ends_with(rank, &["Ok"]));
+        signal(&late, Signal::CONT);
+        assert_ends_with(&mut late, &["Err", "survivable: false"]);
+    }
+}
+
+#[test]
+fn all_of_a_grid_name_rank_0_when_it_dies() {
+    for link in ["auto", "tcp"] {
+        let mut ranks = start("grid", 9, link, "60");
+        sleep(seconds(0.5));
+        signal(&ranks[0], Signal::KILL);
+        for rank in &mut ranks[1..] {
+            let (code, errors) = rank.finish();
+            let is_right = errors.contains("rank 0 is lost")
+                && !errors.contains("subgroup is rank")
+                || errors.contains("is rank 0 of the job");
+            assert!(code == Some(0) && is_right, "{errors}");
+        }
     }
 }

@@ -10,9 +10,9 @@ use crate::harness::{ALL_LINKS, Result, assert_mentions, config, form, in_parall
 
 #[test]
 fn a_loss_in_a_grid_reaches_every_rank_and_all_go_on() {
-    let cases =
-        ALL_LINKS.into_iter().flat_map(|links| [(links, 2, 3), (links, 3, 0), (links, 3, 4)]);
-    in_parallel(cases, |(links, side, victim)| {
+    let grids = [(2, 3, false), (3, 0, false), (3, 4, false), (3, 0, true), (3, 4, true)];
+    let cases = ALL_LINKS.into_iter().flat_map(|links| grids.map(|grid| (links, grid)));
+    in_parallel(cases, |(links, (side, victim, drops_subgroups))| {
         let survive = |comm: Communicator| {
             let own = comm.rank();
             let lines = [own / side, own % side].map(|color| comm.split(color, 0).unwrap());
@@ -23,6 +23,7 @@ fn a_loss_in_a_grid_reaches_every_rank_and_all_go_on() {
             let outcome = (0..).try_for_each(step);
             assert_mentions(&outcome, &["is lost", &format!("rank {victim} ")]);
             assert!(outcome.unwrap_err().is_survivable());
+            let _kept = (!drops_subgroups).then_some(lines);
             comm.shrink().unwrap().all_gather_value(&own).unwrap()
         };
         let outcomes = in_parallel(form(links, side * side, config()), |comm| {

@@ -1,14 +1,31 @@
 //! Failing the group. Each method returns the rank's first error, which may be an earlier one.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use super::{Endpoint, Failure};
 use crate::error::{CollectiveError, Result};
 use crate::global::fork_depth;
-use crate::health::{CallNumber, Notice};
+use crate::health::{CallNumber, Notice, Waits};
 use crate::rank::Rank;
 
-thread_local!(static IS_IN_MESSAGE: Cell<bool> = const { Cell::new(false) });
+/// For so long after an error, what a thread does to its other groups is put down to that.
+const AFTERMATH: Duration = Duration::from_secs(10);
+
+thread_local! {
+    static IS_IN_MESSAGE: Cell<bool> = const { Cell::new(false) };
+    static LAST_LOSS: RefCell<Option<Loss>> = const { RefCell::new(None) };
+}
+
+/// A survivable error that a thread has had.
+struct Loss {
+    /// Stands for the job.
+    waits: Weak<Waits>,
+    group: u64,
+    time: Instant,
+    cause: String,
+}
 
 impl Endpoint {
     /// Refuses a forked child, which shares its parent's links and would be taken for it. This does
@@ -95,7 +112,41 @@ impl Endpoint {
             Failure { error, explained }
         });
         self.group.health.publish(Notice::Fault { from, error: first.error.clone() });
+        self.note_loss(&first.explained);
         first.explained.clone()
+    }
+
+    fn note_loss(&self, error: &CollectiveError) {
+        let CollectiveError::OtherGroupFailed { cause, is_survivable: true } =
+            error.in_other_group()
+        else {
+            return;
+        };
+        let health = &self.group.health;
+        let loss = Loss {
+            waits: Arc::downgrade(&health.waits),
+            group: health.group,
+            time: Instant::now(),
+            cause,
+        };
+        let _ = LAST_LOSS.try_with(|last| last.replace(Some(loss)));
+    }
+
+    /// The loss or timeout that this thread has just had in another group of the job.
+    pub(in crate::group) fn failure_elsewhere(&self) -> Option<String> {
+        let health = &self.group.health;
+        let applies = |it: &&Loss| {
+            let is_same_job = it.waits.as_ptr() == Arc::as_ptr(&health.waits);
+            is_same_job && it.group != health.group && it.time.elapsed() < AFTERMATH
+        };
+        LAST_LOSS
+            .try_with(|last| Some(last.borrow().as_ref().filter(applies)?.cause.clone()))
+            .ok()?
+    }
+
+    /// For when this thread has got over its last error.
+    pub(in crate::group) fn forget_failure_elsewhere(&self) {
+        let _ = LAST_LOSS.try_with(RefCell::take);
     }
 
     pub(super) fn explain(&self, error: CollectiveError) -> CollectiveError {

@@ -67,7 +67,7 @@ impl Endpoint {
             Meter::new(rank, folder, group.id(), group.generation(), group.job.clock_offset)
                 .inspect_err(|error| {
                     group.health.publish(Notice::Fault { from: 0, error: error.clone() });
-                    group.health.publish(Notice::Left { rank, calls: 0 });
+                    group.health.publish(Notice::left(rank, 0));
                 })?;
         let health = group.health.clone();
         let fail_group = move |error| health.publish(Notice::Fault { from: 0, error });
@@ -80,7 +80,12 @@ impl Endpoint {
             failure: OnceLock::new(),
             fork_depth: fork_depth(),
             tracker: UseTracker::new(this.clone()),
-            users: Arc::new(Users::new((group.id(), rank), this.clone(), fail_group)),
+            users: Arc::new(Users::new(
+                (group.id(), rank),
+                group.threads.ranks().len() == 1,
+                this.clone(),
+                fail_group,
+            )),
             meter,
             group,
         });
@@ -127,14 +132,6 @@ impl Endpoint {
 
     pub(crate) fn users(&self) -> &Users {
         &self.users
-    }
-
-    /// The latest loss or timeout in another of this thread's groups.
-    pub(in crate::group) fn failure_elsewhere(&self) -> Option<CollectiveError> {
-        let mut others = usage::used_ranks().into_iter().rev();
-        others.find_map(|rank| {
-            rank.failure_beside(&self.group.health).filter(|it| it.is_survivable())
-        })
     }
 
     /// Tells this thread's other groups that it waits for a successor to this one, which has failed
@@ -312,10 +309,6 @@ impl UsedRank for Endpoint {
         self.users.add_current_thread();
     }
 
-    fn failure_beside(&self, other: &Health) -> Option<CollectiveError> {
-        self.check_usable().err().filter(|_| self.group.health.is_beside(other))
-    }
-
     fn user_is_away(&self, failed: &Health, error: &CollectiveError) {
         let health = &self.group.health;
         if health.is_beside(failed) && self.failure.get().is_none() {
@@ -335,7 +328,8 @@ impl Drop for Endpoint {
             // The rank is the parent's, and so are the threads that the group would wait for.
             return std::mem::forget(self.group.clone());
         }
-        self.group.health.publish(Notice::Left { rank: self.rank, calls: self.calls() });
+        let cause = self.failure_elsewhere();
+        self.group.health.publish(Notice::Left { rank: self.rank, calls: self.calls(), cause });
         self.group.segments().for_each(|segment| segment.close(self.rank));
     }
 }

@@ -15,7 +15,9 @@ use crate::global::acceptor::spawn;
 use crate::global::greeting::{Whereabouts, persist};
 use crate::global::handshake::{HandshakeError, is_exhaustion};
 use crate::global::secret::Secret;
-use crate::group::protocol::{Action, Closure, ConnectionId, Event, Machine, NodeInfo, Time};
+use crate::group::protocol::{
+    Action, Closure, ConnectionId, Event, Limits, Machine, NodeInfo, Time,
+};
 use crate::health::AwakeClock;
 use crate::local::{has_exited, is_exiting};
 
@@ -156,7 +158,7 @@ impl<M: Machine + Send + 'static> Driver<M> {
     }
 
     fn act<T>(&self, state: &mut State<M>, act: impl FnOnce(&mut M) -> T) -> T {
-        state.machine.set_time(state.clock.elapsed());
+        state.tell_time();
         let result = act(&mut state.machine);
         self.carry_out_actions(state);
         result
@@ -165,8 +167,7 @@ impl<M: Machine + Send + 'static> Driver<M> {
     /// Returns how soon the next turn is due.
     fn turn(&self, ready: &Events) -> Duration {
         let state = &mut *self.state.lock();
-        let now = state.clock.elapsed();
-        state.machine.set_time(now);
+        let now = state.tell_time();
         for event in ready.iter() {
             self.read(state, event.key as ConnectionId);
         }
@@ -286,6 +287,15 @@ impl<M: Machine + Send + 'static> Driver<M> {
 }
 
 impl<M: Machine> State<M> {
+    fn tell_time(&mut self) -> Time {
+        let now = self.clock.elapsed();
+        self.machine.set_time(now);
+        if self.clock.take_longest_stop() >= Limits::SHORTEST_ANSWER {
+            self.machine.handle(Event::Resumed);
+        }
+        now
+    }
+
     fn flush(&mut self) {
         self.unflushed.retain(|id| self.connections.get_mut(id).is_some_and(|it| !it.flush()));
     }

@@ -104,7 +104,7 @@ impl Machine for Coordinator {
             Event::Accepted(id) => self.connections.insert(id, None),
             Event::Received(id, _) => self.connections.get(&id).copied(),
             Event::Closed(id, _) => self.connections.remove(&id),
-            Event::Dialled(..) | Event::DialFailed(..) => None,
+            Event::Dialled(..) | Event::DialFailed(..) | Event::Resumed => None,
         };
         match (job, event) {
             (Some(Some(job)), event) => self.with_job(job, |job| job.mesh.handle(event)),

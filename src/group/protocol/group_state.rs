@@ -20,6 +20,7 @@ use crate::rank::Rank;
 /// How long the news of a death is held back, so that others can complete a call in which the dead
 /// rank has already done its part.
 const GRACE: Duration = Duration::from_millis(200);
+const AFTERMATH: Duration = Duration::from_secs(30);
 /// How often a node that is awaited is asked for news.
 const QUERY_PERIOD: Duration = Duration::from_secs(1);
 /// A rank that still waits asks for the watch again within this time.
@@ -52,7 +53,8 @@ pub struct GroupState {
     /// The faults and departures so far.
     notices: Vec<Notice>,
     left: BTreeSet<Rank>,
-    fault: Option<CollectiveError>,
+    /// The first, and when it came.
+    fault: Option<(Time, CollectiveError)>,
     /// Whether no call at all can succeed any more.
     is_lost: bool,
     /// A death that is being held back, and when it became known.
@@ -101,8 +103,15 @@ impl GroupState {
         members.filter(|member| self.first_rank_at_work(member).is_some()).map(|member| member.node)
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.fault.is_some()
+    /// The members that can pass news on. They do for a while after a failure too, since that makes
+    /// ranks leave their other groups.
+    pub fn relays(&self, now: Time) -> Vec<NodeId> {
+        let is_over = self.fault.as_ref().is_some_and(|(since, _)| now - *since > AFTERMATH);
+        let members = self.roster.members.iter().filter(|_| !is_over);
+        members
+            .filter(|member| self.first_rank_at_work(member).is_some())
+            .map(|it| it.node)
+            .collect()
     }
 
     fn first_rank_at_work(&self, member: &Member) -> Option<Rank> {
@@ -138,7 +147,7 @@ impl GroupState {
         }
         let is_news = match notice {
             Notice::Fault { from, error } => {
-                self.fault.get_or_insert_with(|| error.clone());
+                self.fault.get_or_insert_with(|| (shared.mesh.now, error.clone()));
                 self.start.get_or_insert_with(|| Err(error.clone()));
                 self.is_lost |= *from == 0;
                 let covers =
@@ -184,7 +193,7 @@ impl GroupState {
     }
 
     pub fn stand(&mut self, mut candidacy: Candidacy, now: Time) {
-        let blamed = self.fault.as_ref().and_then(CollectiveError::blamed);
+        let blamed = self.fault.as_ref().and_then(|(_, error)| error.blamed());
         let owner = blamed.and_then(|rank| self.roster.owner_of(rank));
         candidacy.blamed = owner.filter(|member| !member.is_server()).map(|member| member.node);
         self.election.stand(candidacy, now);

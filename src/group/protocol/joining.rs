@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::machine::{Action, Closure, ConnectionId, Event, Time};
+use super::roster::ProcessId;
 use super::wire::{Message, Welcome};
 use crate::error::CollectiveError;
 
@@ -36,6 +37,10 @@ impl Joining {
             may_try_again: true,
             outcome: None,
         }
+    }
+
+    pub fn orchestrators_process(&self) -> Option<ProcessId> {
+        Some(self.outcome.as_ref()?.as_ref().ok()?.host)
     }
 
     pub fn is_about_orchestrator(&self, event: &Event) -> bool {

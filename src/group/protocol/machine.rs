@@ -31,6 +31,8 @@ pub enum Event {
     DialFailed(NodeId, Closure),
     Received(ConnectionId, Message),
     Closed(ConnectionId, Closure),
+    /// The process has been stopped for long enough that others may have gone on without it.
+    Resumed,
 }
 
 /// Why a connection has ended, or never began.
@@ -63,9 +65,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub const SHORTEST_ANSWER: Duration = Duration::from_secs(1);
+
     /// For a process to answer, which needs none of its ranks.
     pub fn answer(self) -> Duration {
-        self.call.clamp(Duration::from_secs(1), Duration::from_secs(5))
+        self.call.clamp(Self::SHORTEST_ANSWER, Duration::from_secs(5))
     }
 
     /// For a rank that is alive to ask for a new group.

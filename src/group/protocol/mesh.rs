@@ -86,12 +86,28 @@ pub struct Mesh {
     log: Vec<(Time, Arc<Broadcast>)>,
     pruned: Time,
     pings: u64,
+    /// Set after a stop, until the orchestrator has answered the ping of this number. Meanwhile a
+    /// process may have left this one out, gone on and finished, with no way to say so.
+    catching_up: Option<u64>,
 }
 
 impl Mesh {
     pub fn new(own: NodeId, now: Time) -> Self {
         let (actions, news, connections, peers, log) = Default::default();
-        Self { own, now, actions, news, job: None, connections, peers, log, pruned: now, pings: 0 }
+        let (job, catching_up) = (None, None);
+        Self {
+            own,
+            now,
+            actions,
+            news,
+            job,
+            connections,
+            peers,
+            log,
+            pruned: now,
+            pings: 0,
+            catching_up,
+        }
     }
 
     pub fn enter(&mut self, job: GroupId) {
@@ -249,13 +265,19 @@ impl Mesh {
             }
             Event::DialFailed(node, closure) => {
                 self.peer(node).is_dialling = false;
+                let is_behind =
+                    self.catching_up.is_some_and(|it| !self.has_answered(NodeId::ORCHESTRATOR, it));
                 match closure {
+                    Closure::Ended if is_behind => {
+                        _ = self.record_failure(node, "it has ended".into())
+                    }
                     Closure::Ended => self.record_end(node, Ending::Vanished),
                     Closure::Broken(cause) => _ = self.record_failure(node, cause),
                 }
             }
             Event::Received(id, message) => self.receive(id, message),
             Event::Closed(id, closure) => self.close(id, closure),
+            Event::Resumed => self.catching_up = Some(self.ping(NodeId::ORCHESTRATOR)),
         }
     }
 

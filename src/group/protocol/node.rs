@@ -8,7 +8,7 @@ use super::group_state::{Delivery, GroupState, Shared};
 use super::joining::{JoinFailure, Joining};
 use super::machine::{Action, ConnectionId, Event, Limits, Machine, Time};
 use super::mesh::{Mesh, News, Reach};
-use super::roster::{GroupId, NodeId, NodeInfo, Roster};
+use super::roster::{GroupId, NodeId, NodeInfo, ProcessId, Roster};
 use super::wire::{Broadcast, Candidacy, Ending, Fact, JoinRequest, Message, Term, Welcome};
 use crate::error::Result;
 use crate::health::{Activity, Notice, WaitNews};
@@ -16,7 +16,7 @@ use crate::rank::Rank;
 
 const BUSY_PERIOD: Duration = Duration::from_millis(50);
 const IDLE_PERIOD: Duration = Duration::from_millis(500);
-/// Nodes on different machines watch each other in cliques of this size. So a death is still proved
+/// Nodes watch each other in cliques of this size. So a death is still proved
 /// if the orchestrator dies at the same moment.
 const CLIQUE: usize = 4;
 
@@ -194,7 +194,8 @@ impl Machine for Node {
             self.shared.mesh.actions.extend(self.joining.advance(now));
             return BUSY_PERIOD;
         }
-        if now - self.last_upkeep >= BUSY_PERIOD {
+        let is_upkeep_due = now - self.last_upkeep >= BUSY_PERIOD;
+        if is_upkeep_due {
             self.last_upkeep = now;
             self.keep_in_touch();
             self.check_suspects();
@@ -207,7 +208,7 @@ impl Machine for Node {
             }
         }
         let is_busy = !self.suspects.is_empty() || self.groups.values().any(GroupState::is_busy);
-        if is_busy { BUSY_PERIOD } else { IDLE_PERIOD }
+        if is_busy || !is_upkeep_due { BUSY_PERIOD } else { IDLE_PERIOD }
     }
 
     fn take_actions(&mut self) -> Vec<Action> {
@@ -243,7 +244,8 @@ impl Node {
                 let had_started = group.has_started();
                 group.note_mapped(*origin, *has_mapped);
                 if group.has_started() && !had_started && !group.roster.is_subgroup {
-                    connect_to_witnesses(&group.roster, &mut shared.mesh);
+                    let host = self.joining.orchestrators_process();
+                    connect_to_witnesses(&group.roster, host, &mut shared.mesh);
                 }
             }
             _ if is_own => {}
@@ -322,11 +324,10 @@ impl Node {
         let calls_the_rest = self.unrelayed.is_some_and(|since| mesh.now - since > mesh.patience());
         // While a large group starts, the orchestrator is merely busy.
         let is_gone = !mesh.is_connected(NodeId::ORCHESTRATOR);
-        for group in
-            self.groups.values().filter(|it| !it.has_failed() && (it.has_started() || is_gone))
-        {
-            if mesh.leader(group.at_work()) == mesh.own && calls_the_rest {
-                group.at_work().for_each(|node| mesh.connect(node));
+        for group in self.groups.values().filter(|group| group.has_started() || is_gone) {
+            let relays = group.relays(mesh.now);
+            if mesh.leader(relays.iter().copied()) == mesh.own && calls_the_rest {
+                relays.into_iter().for_each(|node| mesh.connect(node));
             }
         }
         self.suspect_orchestrators_host(&reach);
@@ -334,10 +335,8 @@ impl Node {
 
     /// An orchestrator cannot report the end of the process that it runs in.
     fn suspect_orchestrators_host(&mut self, reach: &Reach) {
-        let (Some(Ok(welcome)), mesh) = (&self.joining.outcome, &mut self.shared.mesh) else {
-            return;
-        };
-        let hosts = mesh.infos().filter(|info| info.process == welcome.host && info.id != mesh.own);
+        let (host, mesh) = (self.joining.orchestrators_process(), &mut self.shared.mesh);
+        let hosts = mesh.infos().filter(|info| Some(info.process) == host && info.id != mesh.own);
         for node in Vec::from_iter(hosts.map(|info| info.id)) {
             match reach {
                 Reach::Ended => mesh.record_end(node, Ending::Died),
@@ -365,13 +364,16 @@ impl Node {
 }
 
 /// Each clique is spread evenly over the group, so that it spans machines.
-fn connect_to_witnesses(roster: &Roster, mesh: &mut Mesh) {
+fn connect_to_witnesses(roster: &Roster, orchestrator: Option<ProcessId>, mesh: &mut Mesh) {
     let workers = roster.workers();
     let Some(place) = workers.iter().position(|member| member.node == mesh.own) else { return };
-    for member in workers[place..].iter().step_by(workers.len().div_ceil(CLIQUE)).skip(1) {
+    let is_in_a_rank = mesh.infos().any(|info| Some(info.process) == orchestrator);
+    let clique = workers[place..].iter().step_by(workers.len().div_ceil(CLIQUE)).skip(1);
+    for (at, member) in clique.enumerate() {
         let [own, other] = [mesh.own, member.node].map(|node| mesh.info(node)?.host_id.as_ref());
-        // On one machine, the system says whether a process has ended.
-        if own.is_none() || own != other {
+        // On one machine, the system says whether a process has ended. But a rank may be stopped in a
+        // debugger, and then only a witness tells a death from a departure.
+        if own.is_none() || own != other || is_in_a_rank && at == 0 {
             mesh.connect(member.node);
         }
     }

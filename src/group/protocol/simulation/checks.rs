@@ -32,29 +32,39 @@ pub fn party(node: NodeId) -> Party {
 
 /// Which group has taken the place of which.
 #[derive(Default)]
-pub struct Lineage(BTreeMap<GroupId, GroupId>);
+pub struct Lineage {
+    predecessors: BTreeMap<GroupId, GroupId>,
+    /// The groups in which a rank has finished its work.
+    results: Vec<GroupId>,
+}
 
 impl Lineage {
     pub fn note(&mut self, roster: &Roster) {
-        self.0.extend(roster.predecessor.map(|predecessor| (roster.id, predecessor)));
+        self.predecessors.extend(roster.predecessor.map(|predecessor| (roster.id, predecessor)));
+    }
+
+    pub fn note_result(&mut self, group: GroupId) {
+        self.results.push(group);
     }
 
     /// `group` and its predecessors.
     fn line_of(&self, group: GroupId) -> Vec<GroupId> {
-        std::iter::successors(Some(group), |group| self.0.get(group).copied()).collect()
+        std::iter::successors(Some(group), |group| self.predecessors.get(group).copied()).collect()
     }
 
-    /// Of two groups that descend from one, and that live ranks are in, one descends from the other.
+    /// Of two groups that descend from one, one descends from the other. Only those whose ranks
+    /// have all died or failed are exempt.
     pub fn check(
         &self,
         started: GroupId,
-        mut others: impl Iterator<Item = GroupId>,
+        others: impl Iterator<Item = GroupId>,
     ) -> Result<(), Violation> {
         let line = self.line_of(started);
         let is_rival = |&other: &GroupId| {
             let theirs = self.line_of(other);
             theirs.last() == line.last() && !theirs.contains(&started) && !line.contains(&other)
         };
+        let mut others = others.chain(self.results.iter().copied());
         others.find(is_rival).map_or(Ok(()), |other| Err(Violation::TwoGroups(started, other)))
     }
 }

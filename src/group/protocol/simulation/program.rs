@@ -63,7 +63,7 @@ impl Program {
 
     pub fn leave(&mut self) {
         for Strand { roster, .. } in std::mem::take(&mut self.strands) {
-            let left = Notice::Left { rank: own_rank(&roster, self.node.id()), calls: 0 };
+            let left = Notice::left(own_rank(&roster, self.node.id()), 0);
             self.node.publish(roster.id, left);
         }
         self.node.leave();

@@ -6,7 +6,9 @@ use rand::Rng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 
 use super::{History, Later, ORCHESTRATOR, STORM};
+use crate::group::protocol::machine::Limits;
 use crate::group::protocol::simulation::network::{Cut, Host, Life, Party};
+use crate::group::protocol::simulation::program::{Phase, Program};
 use crate::group::protocol::wire::JoinKind;
 
 impl History {
@@ -28,6 +30,7 @@ impl History {
         let kinds = [
             "killed",
             "finished",
+            "all finished",
             "server",
             "stopped",
             "isolated",
@@ -35,7 +38,8 @@ impl History {
             "partition",
             "orchestrator",
         ];
-        let kind = *kinds[..if self.is_gentle { 3 } else { 8 }].choose(&mut self.rng).unwrap();
+        let kind =
+            *kinds[..if self.is_gentle { 4 } else { kinds.len() }].choose(&mut self.rng).unwrap();
         let (host, other_host) =
             (self.network.parties[victim].0, self.rng.random_range(0..=self.hosts));
         self.tell(|| format!("FAULT: {victim} {kind}"));
@@ -43,7 +47,14 @@ impl History {
         self.count(kind);
         match kind {
             "killed" => self.end(victim),
-            "finished" => self.programs.get_mut(&victim).expect("it was chosen").leave(),
+            "finished" => self.finish(victim),
+            "all finished" => {
+                let group = |it: &Program| it.strands.first().map(|strand| strand.roster.id);
+                let is_alike =
+                    |it: &Party| group(&self.programs[it]) == group(&self.programs[&victim]);
+                let members: Vec<_> = self.programs.keys().copied().filter(is_alike).collect();
+                members.into_iter().for_each(|member| self.finish(member));
+            }
             "server" => self.start(None, JoinKind::Server),
             "stopped" => self.stop(victim),
             "isolated" => self.cut(|it| it == host, |it| it != host),
@@ -55,6 +66,13 @@ impl History {
             _ if self.rng.random() => self.end(ORCHESTRATOR),
             _ => self.stop(ORCHESTRATOR),
         }
+    }
+
+    fn finish(&mut self, party: Party) {
+        let program = self.programs.get_mut(&party).expect("it is alive");
+        let at_work = program.strands.iter().filter(|strand| strand.phase == Phase::Working);
+        at_work.for_each(|strand| self.lineage.note_result(strand.roster.id));
+        program.leave();
     }
 
     /// `party` and whatever shares its process.
@@ -99,7 +117,9 @@ impl History {
                 }
                 (Life::Stopped, false) => {
                     *life = Life::Running;
-                    schedule.stopped_for += self.now - schedule.stopped_since;
+                    let stop = self.now - schedule.stopped_since;
+                    schedule.stopped_for += stop;
+                    schedule.has_resumed |= stop >= Limits::SHORTEST_ANSWER;
                 }
                 _ => {}
             }

@@ -50,6 +50,7 @@ struct Schedule {
     /// For how long the process has been stopped, and since when it is now.
     stopped_for: Duration,
     stopped_since: Time,
+    has_resumed: bool,
 }
 
 pub struct History {
@@ -232,7 +233,10 @@ impl History {
         // Faults wait for the end of the step, so that a stopped party loses none of its events.
         let mut is_eventful = false;
         for party in 0..self.schedules.len() {
-            let events = events.remove(&party).unwrap_or_default();
+            let mut events = events.remove(&party).unwrap_or_default();
+            if std::mem::take(&mut self.schedules[party].has_resumed) {
+                events.insert(0, Event::Resumed);
+            }
             let is_due = !events.is_empty() || self.schedules[party].next_turn <= self.now;
             if is_due && self.network.parties[party].1 == Life::Running {
                 is_eventful |= self.turn(party, events)?;
