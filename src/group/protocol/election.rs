@@ -63,8 +63,11 @@ impl Election {
         if self.outcome.is_some() {
             return false;
         }
-        // All who voted for it have died, and the rest have meanwhile chosen again.
-        let is_overruled = matches!(&self.accepted, Some((later, other)) if *later > term && other.id != successor.id);
+        // All who voted for it have died, and the rest may meanwhile have chosen again. Only their
+        // leader knows that they have not.
+        let is_overruled = self.accepted.as_ref().is_some_and(|(later, other)| {
+            *later > term && other.id != successor.id && later.leader != own
+        });
         let enters = self.candidate.is_some() && successor.member(own).is_some() && !is_overruled;
         self.outcome =
             Some(if enters { Ok(successor.clone()) } else { Err(CollectiveError::Excluded) });
