@@ -98,21 +98,19 @@ pub(super) fn start_or_replace(
     admits: bool,
 ) -> Result<(Draft, Vec<bool>)> {
     const MOST_TRIES: usize = 16;
-    let (mut memory, mut tries) = (MemoryOffer::NONE, 0);
+    let (mut memory, mut tries) = (None, 0);
     loop {
         tries += 1;
-        let outcome = draft.start();
-        drop(memory);
-        match outcome {
+        match draft.start() {
             Ok(mapped) => return Ok((draft, mapped)),
             Err(error) if tries == MOST_TRIES => return Err(error),
             Err(error) => tracing::warn!("the new group has failed before it started: {error}"),
         }
-        memory = MemoryOffer::new(settings);
+        let memory = memory.insert(MemoryOffer::new(settings));
         let registration = draft.registration.as_ref().expect("a local group always starts");
         let job_ranks = &draft.health.job_ranks;
         let predecessor = Predecessor { registration, roster: &draft.roster, job_ranks };
-        draft = predecessor.elect_successor(draft.job.clone(), (ids, &memory), admits)?;
+        draft = predecessor.elect_successor(draft.job.clone(), (ids, memory), admits)?;
     }
 }
 

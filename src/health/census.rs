@@ -26,11 +26,12 @@ pub fn newest_tid() -> Option<Tid> {
 
 pub fn tasks() -> Option<Vec<Task>> {
     let task = |entry: std::fs::DirEntry| {
-        let read = |name| std::fs::read(entry.path().join(name)).unwrap_or_default();
-        let call = String::from_utf8_lossy(&read("syscall")).into_owned();
+        let read = |name| std::fs::read(entry.path().join(name)).ok();
+        let call = String::from_utf8(read("syscall").unwrap_or_default()).ok()?;
         Some(Task {
             tid: entry.file_name().to_str()?.parse().ok()?,
-            is_librarys: read("comm").starts_with(b"burn-ccl "),
+            // A thread that has just ended has no name.
+            is_librarys: read("comm")?.starts_with(b"burn-ccl "),
             is_parked: is_parking(&call),
         })
     };

@@ -150,10 +150,11 @@ impl Waits {
     }
 
     fn publish(&self, state: &mut State, news: WaitNews) {
-        self.take_in(state, &news);
+        // The others must have a verdict before they hear of anything that follows from it here.
         if let Some(uplink) = self.uplink.get() {
-            uplink.publish(news);
+            uplink.publish(news.clone());
         }
+        self.take_in(state, &news);
     }
 
     fn survey(&self, state: &mut State, now: Duration) {
