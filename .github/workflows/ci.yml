@@ -18,6 +18,7 @@ jobs:
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
+      - run: rustup update stable
       - run: cargo test ${{ matrix.flags }}
 
   check:
@@ -28,6 +29,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+      - run: rustup update stable
       - run: cargo clippy --no-default-features --features "${{ matrix.features }}" -- -D warnings
         env:
           DOCS_RS: 1
@@ -36,5 +38,6 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+      - run: rustup update stable
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run

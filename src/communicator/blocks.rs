@@ -22,7 +22,7 @@ pub enum Counts<'a> {
 }
 
 /// Where each block starts, and where the last one ends, in bytes.
-type Offsets = SmallVec<[usize; 65]>;
+type Offsets = SmallVec<usize, 65>;
 
 /// An all-gather, a gather or a scatter.
 pub fn transfer(
@@ -122,7 +122,7 @@ pub fn all_to_all_v(
 /// The signature cannot hold counts that differ from pair to pair, so they are compared first.
 fn compare_counts(endpoint: &Endpoint, sent: &[usize], expected: &[usize]) -> Result<()> {
     let (own, size) = (endpoint.rank().index(), endpoint.size());
-    let mut coming: SmallVec<[u64; 64]> = sent.iter().map(|&count| count as u64).collect();
+    let mut coming: SmallVec<u64, 64> = sent.iter().map(|&count| count as u64).collect();
     let spec = CallSpec {
         signature: Signature::of(Collective::AllToAll).announcing_sizes(),
         collective: Collective::AllToAll,
@@ -204,7 +204,7 @@ impl<'a> Lengths<'a> {
             let reason = format!("it passed {} counts for {} ranks", counts.len(), endpoint.size());
             return Err(endpoint.invalid(reason));
         }
-        let mut offsets = Offsets::from_slice(&[0]);
+        let mut offsets = Offsets::from(&[0]);
         for (rank, count) in counts.iter().enumerate() {
             let bytes = count.checked_mul(data_type.size());
             match bytes.and_then(|bytes| bytes.checked_add(offsets[rank])) {

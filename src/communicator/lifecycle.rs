@@ -115,7 +115,7 @@ impl Communicator {
     /// # use burn_ccl::{CollectiveError, Communicator};
     /// let ranks = Communicator::threads(2)?;
     /// ranks[1].abort("the data set is missing");
-    /// assert!(matches!(ranks[0].barrier(), Err(CollectiveError::Aborted { rank: 1, .. })));
+    /// std::assert_matches!(ranks[0].barrier(), Err(CollectiveError::Aborted { rank: 1, .. }));
     /// # Ok::<(), CollectiveError>(())
     /// ```
     pub fn abort(&self, reason: impl Into<String>) {

@@ -37,8 +37,7 @@ impl TuningTable {
     /// Replaces the file in one step, so that no job reads half of it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let write = |path: &Path| {
-            let folder =
-                path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+            let folder = path.parent().filter(|it| !it.is_empty()).unwrap_or(Path::new("."));
             std::fs::create_dir_all(folder)?;
             let mut file =
                 tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;

@@ -103,9 +103,9 @@ impl CollectiveConfig {
         let (address, job) = match (or_variable(self.address.clone(), "BURN_CCL_ADDR")?, launcher) {
             (Some(address), launcher) => {
                 // As PyTorch's `init_method` is written.
-                let address = address.strip_prefix("tcp://").unwrap_or(&address).to_owned();
+                let address = address.trim_prefix("tcp://").to_owned();
                 check_address(&address)?;
-                (Address::Given(address), launcher.map(|it| it.job).unwrap_or_default())
+                (Address::Given(address), launcher.map_or_default(|it| it.job))
             }
             (None, Some(Launcher { host: Some(host), job, .. })) => (Address::OnHost(host), job),
             (None, Some(Launcher { description, .. })) => {

@@ -132,7 +132,7 @@ fn plan_files() -> Result<Vec<PathBuf>> {
         PathSetting::On => invalid("BURN_CCL_PLANS must list plan files as PATH does, or be `off`"),
         PathSetting::Path(list) => {
             // `$BURN_CCL_PLANS:mine.json` leaves an empty entry if the variable was not set.
-            let paths = std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty());
+            let paths = std::env::split_paths(&list).filter(|path| !path.is_empty());
             Ok(paths.map(expand_home).collect())
         }
     }

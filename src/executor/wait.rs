@@ -168,7 +168,7 @@ struct Stall<'a> {
     context: &'a WaitContext<'a>,
     watchdog: Watchdog<'a>,
     /// The peers that were found gone. A last message may have come just before, so poll once more.
-    gone: SmallVec<[Rank; 2]>,
+    gone: SmallVec<Rank, 2>,
 }
 
 impl Stall<'_> {

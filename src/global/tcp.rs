@@ -64,7 +64,7 @@ impl TcpLink {
         // A thousandth more covers envelopes and encryption.
         let capacity = DEPTH * crate::link::largest_message(topology.size()) / 1000 * 1001;
         let size = topology.size_with_servers();
-        let connections = (0..size).map(|_| None).collect();
+        let connections = Vec::from_fn(size, |_| None);
         Self {
             connector,
             rank,
@@ -216,7 +216,7 @@ impl Link for TcpLink {
             connection(peer).filter(|open| open.is_awaited).map(|open| (open, PollFlags::IN));
         let writable =
             self.behind.iter().filter_map(|&peer| Some((connection(peer)?, PollFlags::OUT)));
-        let mut events: SmallVec<[_; 16]> = writable
+        let mut events: SmallVec<_, 16> = writable
             .chain(readable)
             .map(|(open, flags)| PollFd::new(&***open.stream.socket(), flags))
             .collect();

@@ -169,7 +169,7 @@ impl<'a> Transfer<'a> {
         (recipient, mut inbound): (&mut impl Recipient, Option<(&mut Executor, Rank)>),
     ) -> Result<()> {
         let own = self.context.rank;
-        let mut calls = SmallVec::<[_; 3]>::new();
+        let mut calls = SmallVec::<_, 3>::new();
         for &(signature, bytes) in parts {
             calls.push(spec(signature, own, bytes.len()).on(Buffers::apart(bytes, &mut [])));
         }
@@ -210,7 +210,7 @@ impl<'a> Transfer<'a> {
         self.bytes_sent += run.bytes_sent;
         if let Some(start) = self.start {
             let mut event = run.event(Track::Messages, 0, start);
-            event.waited += self.event.as_ref().map(|earlier| earlier.waited).unwrap_or_default();
+            event.waited += self.event.as_ref().map_or_default(|earlier| earlier.waited);
             self.event = Some(Event { bytes_sent: self.bytes_sent, ..event });
         }
     }

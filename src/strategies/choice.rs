@@ -125,7 +125,7 @@ pub(super) fn folded(name: &str) -> String {
 fn tree_arity(name: &str) -> Option<u32> {
     let name = name.to_ascii_lowercase();
     let rest = name.trim().strip_prefix("tree")?;
-    let arity = rest.strip_prefix(':').or_else(|| rest.strip_prefix('(')?.strip_suffix(')'))?;
+    let arity = rest.strip_prefix(':').or_else(|| rest.strip_circumfix('(', ')'))?;
     arity.trim().parse().ok().filter(|&arity| arity > 0)
 }
 

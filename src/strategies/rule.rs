@@ -52,7 +52,7 @@ fn shape_named(name: &str) -> Result<String, String> {
     let is_number = |word: &str| word.parse::<usize>().is_ok_and(|it| it.to_string() == word);
     let pattern: Vec<_> = words.iter().map(|&it| if is_number(it) { "#" } else { it }).collect();
     let pattern = pattern.join(" ");
-    if name.contains('#') || !SHAPES.contains(&pattern.strip_suffix(CROWDED).unwrap_or(&pattern)) {
+    if name.contains('#') || !SHAPES.contains(&pattern.trim_suffix(CROWDED)) {
         return Err(format!(
             "its group `{name}` is not like `4 threads`, `4 processes` or `8 ranks on 2 hosts, 1 \
              connections, 0 servers`, with or without `{CROWDED}`"

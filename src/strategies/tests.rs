@@ -1,5 +1,7 @@
 //! The verifier's proofs of every generator, and the selector's choices.
 
+use std::assert_matches;
+
 use super::recipe::Recipe;
 use super::verifier::{Claim, Proof};
 use crate::collective::Collective;
@@ -125,15 +127,12 @@ fn auto_follows_size_and_topology() {
         select(Collective::AllReduce, bytes, false, &topology, Preferences::default()).algorithm
     };
     let with_servers = |servers| choice(1 << 24, topology(4, |rank| rank).with_network(1, servers));
-    assert!(matches!(with_servers(4), Algorithm::Aggregated { .. }));
-    assert!(matches!(with_servers(2), Algorithm::Flat(_)));
+    assert_matches!(with_servers(4), Algorithm::Aggregated { .. });
+    assert_matches!(with_servers(2), Algorithm::Flat(_));
     assert_eq!(choice(8, topology(2, |_| 0)), Algorithm::Flat(OneShot));
     assert_eq!(choice(1 << 26, topology(2, |_| 0)), Algorithm::Flat(TwoShot));
     assert_eq!(choice(1 << 28, topology(8, |rank| rank)), Algorithm::Flat(Ring));
-    assert!(matches!(
-        choice(1 << 20, topology(8, |rank| rank / 4)),
-        Algorithm::Hierarchical { .. }
-    ));
+    assert_matches!(choice(1 << 20, topology(8, |rank| rank / 4)), Algorithm::Hierarchical { .. });
 }
 
 #[test]

@@ -87,7 +87,7 @@ fn signature_and_types<'a, I: Iterator<Item = (DataType, &'a [usize])>>(
     comm: &Communicator,
     tensors: I,
     op: ReduceOperation,
-) -> Result<(Signature, smallvec::SmallVec<[DataType; 16]>)> {
+) -> Result<(Signature, smallvec::SmallVec<DataType, 16>)> {
     let mut present = 0_u32;
     let parts = tensors.flat_map(|(data_type, shape)| {
         present |= 1 << data_type as u32;

@@ -24,7 +24,7 @@ pub fn send_receive<const D: usize, K: Basic>(
     comm.endpoint.in_message(|| {
         let (tensor, to) = sent.unzip();
         let sent = tensor.map(|tensor| Outgoing::new(tensor, comm)).transpose()?;
-        let parts: SmallVec<[_; 3]> = sent.iter().flat_map(Outgoing::parts).collect();
+        let parts: SmallVec<_, 3> = sent.iter().flat_map(Outgoing::parts).collect();
         let Some((from, device)) = source else {
             return exchange(&comm.endpoint, (&parts, to), (&mut None, None)).map(|()| None);
         };

@@ -8,7 +8,7 @@ use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{CollectiveError, Communicator, Counts};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 type Result<T> = std::result::Result<T, CollectiveError>;
 

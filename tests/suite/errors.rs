@@ -1,5 +1,6 @@
 //! Programs can tell errors apart by their variants, and need not read their texts.
 
+use std::assert_matches;
 use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::thread;
@@ -69,7 +70,7 @@ fn every_wait_to_join_ends_in_a_timeout() {
         let outcome = Communicator::join(&config.with_timeout(Duration::from_secs(1)));
         assert_mentions(&outcome, &["timed out after 1 s", words]);
         let error = outcome.unwrap_err();
-        assert!(matches!(error, CollectiveError::Timeout { .. }), "{error:?}");
+        assert_matches!(error, CollectiveError::Timeout { .. });
         assert!(error.is_survivable());
     });
 }

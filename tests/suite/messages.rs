@@ -1,5 +1,6 @@
 //! Sends and receives whose order, mistakes or cancellation could hold others up.
 
+use std::assert_matches;
 use std::thread;
 use std::time::Duration;
 
@@ -90,7 +91,7 @@ fn dropped_receives_keep_the_order_and_the_checks_of_their_messages() {
         let receive = || ranks[0].start_receive_slice(vec![0_u8], 1).wait().unwrap()[0];
         assert_eq!([receive(), receive()], [1, 2]);
         let outcome = ranks[0].receive_slice(&mut [0_u16], 1);
-        assert!(matches!(outcome, Err(CollectiveError::Mismatch { .. })), "{outcome:?}");
+        assert_matches!(outcome, Err(CollectiveError::Mismatch { .. }));
     }
 }
 

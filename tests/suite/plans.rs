@@ -9,7 +9,7 @@ use burn_ccl::{Communicator, Counts};
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use serde_json::{Value as Json, json};
 
 use crate::harness::{

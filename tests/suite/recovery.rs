@@ -6,7 +6,7 @@ use std::time::Duration;
 use burn_ccl::ReduceOperation::Sum;
 use burn_ccl::{CollectiveError, Communicator};
 use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::harness::{ALL_LINKS, assert_mentions, config, form, in_parallel, on_each};
 

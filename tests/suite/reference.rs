@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use burn_ccl::Element;
 use burn_ccl::ReduceOperation::{self, *};
 use half::{bf16, f16};
-use rand::Rng;
+use rand::RngExt;
 use rand::rngs::SmallRng;
 
 pub trait Value: Element + PartialEq + Debug {
@@ -84,7 +84,7 @@ impl Value for bool {
 
 /// Every rank's input. Ranks that seed `rng` alike get the same.
 pub fn inputs<T: Value>(rng: &mut SmallRng, size: usize, length: usize) -> Vec<Vec<T>> {
-    (0..size).map(|_| (0..length).map(|_| T::draw(rng)).collect()).collect()
+    Vec::from_fn(size, |_| Vec::from_fn(length, |_| T::draw(rng)))
 }
 
 pub fn reduced<T: Value>(inputs: &[Vec<T>], op: ReduceOperation) -> Vec<T> {

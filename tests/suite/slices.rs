@@ -7,7 +7,7 @@ use burn_ccl::{
 };
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::harness::{ALL_LINKS, Links, config, form, in_parallel};
 use crate::observing::connections_used;

@@ -1,5 +1,6 @@
 //! Failures in a job of several groups.
 
+use std::assert_matches;
 use std::thread;
 use std::time::Duration;
 
@@ -95,7 +96,7 @@ fn an_endless_timeout_is_no_obstacle_to_a_shrink() {
         let mut ranks = form(links, 3, config().with_timeout(Duration::MAX));
         ranks.pop();
         in_parallel(ranks, |comm| {
-            assert!(matches!(comm.barrier(), Err(CollectiveError::Finished { rank: 2, .. })));
+            assert_matches!(comm.barrier(), Err(CollectiveError::Finished { rank: 2, .. }));
             assert_eq!(comm.shrink().unwrap().size(), 2);
         });
     }

@@ -4,7 +4,7 @@ use burn_ccl::ReduceOperation::{self, *};
 use burn_ccl::{Communicator, Element};
 use half::{bf16, f16};
 use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::harness::{ALL_LINKS, Links, form, in_parallel, on_each};
 use crate::slices::strategies;

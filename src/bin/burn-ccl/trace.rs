@@ -34,8 +34,7 @@ pub fn main(Command::Merge { folder, output }: Command) -> Result<()> {
 
     let output = output.unwrap_or_else(|| folder.join("merged.json"));
     let write_error = |error| format!("cannot write {}: {error}", output.display());
-    let directory =
-        output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let directory = output.parent().filter(|it| !it.is_empty()).unwrap_or(Path::new("."));
     let temporary = tempfile::Builder::new().make_in(directory, |path| File::create_new(path));
     let mut merged = BufWriter::new(temporary.map_err(write_error)?);
     let mut events = 0;

@@ -156,8 +156,7 @@ impl Endpoint {
 
     #[inline]
     fn message_queue(&self, index: usize, traffic: Traffic) -> &MessageQueue {
-        let all =
-            self.messages.get_or_init(|| (0..2 * self.size()).map(|_| OnceLock::new()).collect());
+        let all = self.messages.get_or_init(|| Vec::from_fn(2 * self.size(), |_| OnceLock::new()));
         all[index].get_or_init(|| {
             let calls = WorkQueue::new(self.group.executor(self.rank, traffic));
             Box::new(MessageQueue { calls, unclaimed: Unclaimed::default() })

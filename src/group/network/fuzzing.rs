@@ -98,7 +98,7 @@ pub fn frame(mut bytes: &[u8]) {
 
 #[test]
 fn noise_is_refused_without_a_panic() {
-    use rand::{Rng, SeedableRng};
+    use rand::{RngExt, SeedableRng};
     let mut rng = rand_pcg::Pcg64Mcg::seed_from_u64(1);
     for length in 0..200 {
         let noise = Vec::from_iter((0..length).map(|_| rng.random_range(0..4_u8)));

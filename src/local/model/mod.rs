@@ -4,6 +4,8 @@
 mod end;
 mod memory;
 
+use std::assert_matches;
+
 use loom::thread;
 
 use self::end::End;
@@ -173,6 +175,6 @@ fn a_refused_borrower_is_not_waited_for() {
         });
         let outcome = reader.receive(FIRST, LARGE);
         lender.join().unwrap();
-        assert!(matches!(outcome, Ok(1) | Err(_)));
+        assert_matches!(outcome, Ok(1) | Err(_));
     });
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use burn_ccl::plan::Place::{self, Input, Loan, Output, Peer, Reply, Scratch};
 use burn_ccl::plan::{Collective, ExecutionPlan, PlanBuilder, Protocol};
-use rand::Rng;
+use rand::RngExt;
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 

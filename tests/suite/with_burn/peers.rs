@@ -1,5 +1,6 @@
 //! The peer interface. Each backend has a table of its own, so two backends can be two nodes.
 
+use std::assert_matches;
 use std::thread;
 use std::time::Duration;
 
@@ -155,7 +156,7 @@ fn a_peer_that_never_registers_is_a_timeout_and_the_next_try_works() {
     let impatient = config().with_num_devices(3).with_timeout(Duration::from_millis(500));
     for outcome in in_parallel([4, 6], |id| join::<Flex>(id, impatient.clone())) {
         assert_mentions(&outcome, &["3 peers", "[4, 6]"]);
-        assert!(matches!(outcome, Err(CollectiveError::Timeout { .. })));
+        assert_matches!(outcome, Err(CollectiveError::Timeout { .. }));
     }
     node::<Flex>(&[4, 5, 6], &[4, 5, 6], config());
 }

@@ -56,7 +56,7 @@ impl State {
         let mut bytes = &piece.bytes[..];
         if let Some(at) = self.interrupted.iter().position(|&it| it == source) {
             self.interrupted.swap_remove(at);
-            bytes = bytes.strip_prefix(b"\n").unwrap_or(bytes);
+            bytes = bytes.trim_prefix(b"\n");
             if bytes.is_empty() {
                 return Ok(());
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use super::checks::{Lineage, Violation, check_blame, check_waits, party};
@@ -386,9 +386,8 @@ impl History {
             return;
         }
         let size = self.rng.random_range(2..=parent.workers().len());
-        let members = Roster::count_off(
-            parent.workers().choose_multiple(&mut self.rng, size).cloned().collect(),
-        );
+        let members =
+            Roster::count_off(parent.workers().sample(&mut self.rng, size).cloned().collect());
         let roster = Arc::new(Roster {
             id: self.rng.random(),
             predecessor: None,
