@@ -347,6 +347,10 @@ impl<'a> Run<'a> {
         let Workspace { sources, destinations, stager, .. } = self.workspace;
         let divisor = if step.completes { self.tiling.group_size } else { 1 };
         let lent = destinations.len();
+        if lent == 0 && !writes_output {
+            // The links take the payload from where it lies.
+            return;
+        }
         let mut done = 0;
         // One pass, unless the tile crosses from one piece of a fused buffer to the next.
         while done < extent.bytes {

@@ -128,7 +128,7 @@ impl<'a> Waiter<'a> {
     }
 
     /// `run` waits for `peer`. So does the `other` run of this thread for its peer, if there is one.
-    #[inline]
+    #[inline(always)]
     fn pause(&mut self, run: &mut Run, peer: Rank, other: Option<(&mut Run, Rank)>) -> Result<()> {
         let before =
             self.context.is_timed.then(|| *self.last_pause.get_or_insert_with(Instant::now));

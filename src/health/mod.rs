@@ -269,6 +269,11 @@ impl Health {
         if call < self.first_failing.load(Ordering::Acquire) {
             return None;
         }
+        self.find_failure(call)
+    }
+
+    #[cold]
+    fn find_failure(&self, call: CallNumber) -> Option<CollectiveError> {
         let state = self.state.lock();
         let fault = state.faults.iter().find(|&&(from, _)| from <= call);
         fault.map(|(_, error)| error.clone()).or_else(|| {

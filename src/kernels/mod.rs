@@ -134,6 +134,9 @@ unsafe fn vectorised<S: Simd, T: Widen<W>, W: Number, Op: Operator, const BLOCK:
     unsafe {
         let mut at = 0;
         for end in [tile.head(size_of::<T>()), tile.bytes] {
+            if end == at {
+                continue;
+            }
             // Where the operands can be counted at compile time, their addresses stay in registers.
             at = match (tile.sources, tile.destinations) {
                 (&[a, b], &[c]) => blocks::<S, T, W, Op, BLOCK>(

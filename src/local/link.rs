@@ -12,7 +12,7 @@ use super::event_count::Armed;
 use super::memory::LinkMemory;
 use super::peer::{Loan, PeerState};
 use super::pool::TilePool;
-use super::ring::{BodyCell, CellHeader, INLINE, RankState, Ring};
+use super::ring::{BodyCell, CellHeader, INLINE, Ring};
 use crate::link::{
     DEPTH, Envelope, Incoming, Link, LinkError, LinkResult, Outgoing, Presence, Queue, Role,
 };
@@ -84,20 +84,17 @@ impl<M: LinkMemory> LocalLink<M> {
         self.peers.len() - 1
     }
 
-    fn state_of(&self, slot: usize) -> &RankState<M> {
-        self.memory.rank_state(self.peers[slot].position)
+    fn to(&self, position: usize) -> &Ring<M> {
+        self.memory.ring(self.queue, self.position, position)
     }
 
-    fn to(&self, slot: usize) -> &Ring<M> {
-        self.memory.ring(self.queue, self.position, self.peers[slot].position)
-    }
-
-    fn from(&self, slot: usize) -> &Ring<M> {
-        self.memory.ring(self.queue, self.peers[slot].position, self.position)
+    fn from(&self, position: usize) -> &Ring<M> {
+        self.memory.ring(self.queue, position, self.position)
     }
 
     /// Records that a peer has released the messages before number `released`, of which only the
     /// bits that fit a [`CellHeader`] count. A stale count is ignored.
+    #[inline(always)]
     fn acknowledge(&mut self, slot: usize, released: u32) {
         let peer = &mut self.peers[slot];
         let newly = released.wrapping_sub(peer.released) % CellHeader::COUNTS;
@@ -118,7 +115,7 @@ impl<M: LinkMemory> LocalLink<M> {
     /// no.
     fn poll(&mut self, slot: usize, holds: impl Fn(&PeerState<M::PeerMapping>) -> bool) -> bool {
         holds(&self.peers[slot]) || {
-            self.acknowledge(slot, self.to(slot).released.observe());
+            self.acknowledge(slot, self.to(self.peers[slot].position).released.observe());
             holds(&self.peers[slot])
         }
     }
@@ -140,7 +137,8 @@ impl<M: LinkMemory> LocalLink<M> {
         exported: [u64; 2],
         bytes: usize,
     ) -> LinkResult<[*mut u8; 2]> {
-        if !self.from(slot).borrowing.begin(&self.state_of(slot).closed) {
+        let position = self.peers[slot].position;
+        if !self.from(position).borrowing.begin(&self.memory.rank_state(position).closed) {
             return Err(withdrawn());
         }
         let peer = &mut self.peers[slot];
@@ -195,8 +193,9 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             let is_back = |peer: &PeerState<_>| peer.has_released(number);
             return Ok(matches!(delivery, Delivery::ZeroCopy(_)) || self.poll(slot, is_back));
         }
-        let number = self.peers[slot].received;
-        let cell = &self.from(slot).cells[number as usize % DEPTH];
+        let PeerState { position, received: number, .. } = self.peers[slot];
+        let cells = &self.from(position).cells;
+        let cell = &cells[number as usize % DEPTH];
         if cell.stamp.observe() != number.wrapping_add(1) {
             return Ok(false);
         }
@@ -206,7 +205,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         if header.envelope != *expected {
             return Err(LinkError::Unexpected(header.envelope));
         }
-        prefetch(&self.from(slot).cells[(number as usize + 1) % DEPTH]);
+        prefetch(&cells[(number as usize + 1) % DEPTH]);
         self.acknowledge(slot, header.released());
         self.peers[slot].bytes = expected.bytes as usize;
         Ok(true)
@@ -214,8 +213,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
 
     fn envelope(&mut self, peer: Rank) -> LinkResult<Option<Envelope>> {
         let slot = self.slot(peer);
-        let number = self.peers[slot].received;
-        let cell = &self.from(slot).cells[number as usize % DEPTH];
+        let PeerState { position, received: number, .. } = self.peers[slot];
+        let cell = &self.from(position).cells[number as usize % DEPTH];
         let has_arrived = cell.stamp.observe() == number.wrapping_add(1);
         // SAFETY: as in `arrived`.
         Ok(has_arrived.then(|| unsafe { (*cell.body.for_reading()).header.envelope }))
@@ -226,8 +225,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         if role == Role::Loan {
             return Ok(Incoming::stable(self.peers[slot].loans[0].reply));
         }
-        let PeerState { received, bytes, .. } = self.peers[slot];
-        let body = self.from(slot).cells[received as usize % DEPTH].body.for_reading();
+        let PeerState { position, received, bytes, .. } = self.peers[slot];
+        let body = self.from(position).cells[received as usize % DEPTH].body.for_reading();
         // SAFETY: as in `arrived`. What is read here is checked below, and not read again.
         let (kind, tail) =
             unsafe { ((*body).header.kind(), (&raw const (*body).tail).cast::<u8>()) };
@@ -238,9 +237,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             Delivery::Inline if bytes <= INLINE && !is_loan => [tail.cast_mut(); 2],
             Delivery::Inline => return Err(garbled()),
             Delivery::Tile { index, skew } => {
-                [self.memory
-                    .tile(self.queue, self.peers[slot].position, index, skew, bytes)
-                    .ok_or_else(garbled)?; 2]
+                [self.memory.tile(self.queue, position, index, skew, bytes).ok_or_else(garbled)?; 2]
             }
             Delivery::ZeroCopy(exported) => self.borrow(slot, exported, bytes)?,
         };
@@ -289,7 +286,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
 
     fn confirm(&mut self, peer: Rank) -> LinkResult<()> {
         let slot = self.slot(peer);
-        let closed = &self.state_of(slot).closed;
+        let closed = &self.memory.rank_state(self.peers[slot].position).closed;
         let is_revoked = match self.peers[slot] {
             PeerState { is_borrowed: false, .. } => false,
             PeerState { is_loan: false, .. } => closed.is_raised_after_reads(),
@@ -308,11 +305,11 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             return Ok(());
         }
         let slot = self.slot(peer);
-        let PeerState { sent, received, .. } = self.peers[slot];
+        let PeerState { position, sent, received, .. } = self.peers[slot];
         let delivery = self.peers[slot].deliveries[sent as usize % DEPTH];
         let (kind, words) = delivery.encode();
         let is_loan = message.role == Role::Loan;
-        let cell = &self.to(slot).cells[sent as usize % DEPTH];
+        let cell = &self.to(position).cells[sent as usize % DEPTH];
         // SAFETY: `has_room` said that the peer has released this cell. The caller vouches for the
         // payload, and `reserve` made it inline only if it fits.
         unsafe {
@@ -328,7 +325,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
             (*body).header = CellHeader::new(kind, received, *message.envelope);
         }
         cell.stamp.publish(sent.wrapping_add(1));
-        self.state_of(slot).wakeup.notify();
+        self.memory.rank_state(position).wakeup.notify();
 
         self.peers[slot].sent = sent.wrapping_add(1);
         self.common_tile = None;
@@ -357,13 +354,14 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         peer.received = peer.received.wrapping_add(1);
         let (received, was_borrowed) = (peer.received, std::mem::take(&mut peer.is_borrowed));
         let is_awaited = was_borrowed || peer.is_loan || peer.bytes > LARGEST_BATCHED;
-        let ring = self.from(slot);
+        let position = peer.position;
+        let ring = self.from(position);
         if was_borrowed {
             ring.borrowing.end();
         }
         if is_awaited || received % BATCH == 0 {
             ring.released.publish(received);
-            self.state_of(slot).wakeup.notify();
+            self.memory.rank_state(position).wakeup.notify();
         }
     }
 
@@ -391,7 +389,7 @@ impl<M: LinkMemory> Link for LocalLink<M> {
         self.memory.rank_state(self.position).closed.raise();
         for slot in 0..self.peers.len() {
             if std::mem::take(&mut self.peers[slot].is_borrowed) {
-                self.from(slot).borrowing.end();
+                self.from(self.peers[slot].position).borrowing.end();
             }
         }
     }
@@ -400,8 +398,8 @@ impl<M: LinkMemory> Link for LocalLink<M> {
     /// be waited for. Another process may be suspended, so it cannot: its reads fail `confirm`
     /// instead, and its writes go to pages that the lender no longer maps.
     fn reclaim(&mut self) {
-        for (slot, peer) in self.peers.iter().enumerate() {
-            let borrowing = &self.to(slot).borrowing;
+        for peer in &self.peers {
+            let borrowing = &self.to(peer.position).borrowing;
             if !self.memory.is_between_processes() {
                 borrowing.await_end();
             } else if borrowing.is_active() {

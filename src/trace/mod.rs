@@ -65,7 +65,7 @@ impl Meter {
         self.is_timing.store(true, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_timing(&self) -> bool {
         self.is_timing.load(Relaxed) || tracing::enabled!(tracing::Level::DEBUG)
     }

@@ -141,7 +141,7 @@ impl Endpoint {
         usage::used_ranks().iter().for_each(|rank| rank.user_is_away(failed, &error));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn queue(&self, traffic: Traffic) -> &WorkQueue {
         match traffic {
             Traffic::Collectives(_) => &self.collectives,
