@@ -57,11 +57,12 @@ fn child() {
             );
         }
         "no descriptors" => {
-            // Rank 0 dials the connection for its messages.
-            let exhausts = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok());
-            let limit = Rlimit { current: Some(200), ..getrlimit(Resource::Nofile) };
-            setrlimit(Resource::Nofile, limit).unwrap();
-            let _files: Vec<_> = exhausts.take(if comm.rank() == 0 { 200 } else { 0 }).collect();
+            // Rank 0 dials the connection for its messages. Its limit leaves room for the standard
+            // streams alone, since sockets of the start-up may yet close and free their numbers.
+            if comm.rank() == 0 {
+                let limit = Rlimit { current: Some(3), ..getrlimit(Resource::Nofile) };
+                setrlimit(Resource::Nofile, limit).unwrap();
+            }
             let outcome = match comm.rank() {
                 0 => comm.send_slice(&[1_u8], 1),
                 _ => comm.receive_slice(&mut [1_u8], 0),
