@@ -12,6 +12,9 @@ mod router;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod schedule;
 mod stream;
+#[cfg(any(feature = "cuda", test))]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+mod vendor;
 
 pub(crate) use memory::Memory;
 pub(crate) use router::Router;

@@ -5,7 +5,6 @@
 
 mod driver;
 mod ipc;
-mod vendor;
 mod vendor_route;
 
 use std::collections::HashSet;

@@ -6,11 +6,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::driver::{Driver, Pinned, pin, synchronize};
-use super::vendor::{self, Native, Operation, Vendor};
 use crate::collective::Collective;
 use crate::config::VendorChoice;
 use crate::device::gpu::buffers::{DeviceCall, device_error};
 use crate::device::schedule::{ChunkRanges, Reducers, Schedule, Slot, Stage};
+use crate::device::vendor::{self, Native, Operation, Vendor};
 use crate::element::ReduceOperation;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Cut, Poller, WaitContext};
