@@ -70,6 +70,12 @@ impl Communicator {
         self.endpoint.group().generation()
     }
 
+    /// The route that this rank's last call on GPU memory took, and why, as a text for people:
+    /// for example `CUDA IPC (ranks share a GPU)`. `None` before the first such call.
+    pub fn route(&self) -> Option<String> {
+        self.endpoint.group().health.route(self.endpoint.rank())
+    }
+
     /// What this rank's calls have come to so far.
     pub fn totals(&self) -> Totals {
         self.endpoint.meter().totals()

@@ -154,8 +154,8 @@ impl<'a> Watchdog<'a> {
         if let Some(error) = context.failure() {
             return Err(error);
         }
-        let waited = self.waited();
-        let straggler = || context.health.straggler(peer, self.since);
+        let (waited, since) = (self.waited(), self.since);
+        let straggler = || context.health.straggler(peer, since);
         if waited >= context.timeout {
             let straggler = straggler();
             let cause = format!(
@@ -168,12 +168,42 @@ impl<'a> Watchdog<'a> {
             self.next_report = waited + waited.min(REPORT_PERIOD).min(context.timeout / 8);
             context.report(self.reported_call, signature, peer);
         }
-        if waited >= self.next_warning {
-            self.next_warning *= 2;
+        if self.is_warning_due(waited) {
             let (rank, seconds, straggler) = (context.rank, waited.as_secs(), straggler());
             warn(&format!("{rank} has waited {seconds} s for {straggler} in {signature}"));
         }
         Ok(())
+    }
+
+    /// Like [`check`](Self::check), for a wait for NCCL, which cannot say whom it waits for.
+    fn check_nccl(&mut self, context: &WaitContext, signature: Signature) -> Result<()> {
+        if let Some(error) = context.failure() {
+            return Err(error);
+        }
+        let (rank, waited) = (context.rank, self.waited());
+        if waited >= context.timeout {
+            let cause = format!("waiting for NCCL on {rank} in {signature}");
+            return Err(self.timeout(context, signature, rank, cause));
+        }
+        if let Some(call) = context.call.filter(|_| waited >= FIRST_REPORT) {
+            context.health.note_nccl_wait(rank, call, signature);
+        }
+        if self.is_warning_due(waited) {
+            let seconds = waited.as_secs();
+            warn(&format!(
+                "{rank} has waited {seconds} s for NCCL in {signature}; NCCL_DEBUG=INFO shows what \
+                 it does, and BURN_CCL_VENDOR=off avoids it"
+            ));
+        }
+        Ok(())
+    }
+
+    fn is_warning_due(&mut self, waited: Duration) -> bool {
+        let is_due = waited >= self.next_warning;
+        if is_due {
+            self.next_warning *= 2;
+        }
+        is_due
     }
 
     fn timeout(
@@ -224,8 +254,7 @@ impl<'a> Poller<'a> {
         Self { context, signature, watchdog: Watchdog::start(None) }
     }
 
-    /// Pauses between two polls. Without a `peer`, the wait is for a GPU vendor's library, which
-    /// cannot say whom it waits for.
+    /// Pauses between two polls. Without a `peer`, the wait is for NCCL.
     pub fn pause(&mut self, peer: Option<Rank>) -> Result<()> {
         let Self { context, signature, watchdog } = self;
         let waited = watchdog.waited();
@@ -235,16 +264,9 @@ impl<'a> Poller<'a> {
             // Noticing the end 1% late costs less than keeping a core busy.
             std::thread::sleep(LONGEST_SLEEP.min(waited / 100));
         }
-        if let Some(peer) = peer {
-            watchdog.check(context, *signature, peer)?;
-            let need = Need::Collective(context.call.unwrap_or(0));
-            return watchdog.check_for_deadlock(context, *signature, &[(peer, need)]);
-        } else if let Some(error) = context.failure() {
-            return Err(error);
-        } else if waited >= context.timeout {
-            let cause = format!("waiting for NCCL on {} in {signature}", context.rank);
-            return Err(watchdog.timeout(context, *signature, context.rank, cause));
-        }
-        Ok(())
+        let Some(peer) = peer else { return watchdog.check_nccl(context, *signature) };
+        watchdog.check(context, *signature, peer)?;
+        let need = Need::Collective(context.call.unwrap_or(0));
+        watchdog.check_for_deadlock(context, *signature, &[(peer, need)])
     }
 }

@@ -19,16 +19,31 @@ pub(crate) struct Activity {
     pub is_in_call: bool,
     /// Whom it has been waiting for, and in what: a collective, or a send or a receive.
     pub awaits: Option<(Rank, Signature)>,
+    /// The call in which it has been waiting for NCCL.
+    pub awaits_nccl: Option<Signature>,
+    /// The route of its last call on device memory, with the reason.
+    pub route: Option<String>,
+}
+
+impl Activity {
+    /// A job may have many subgroups, and most have nothing to tell.
+    pub fn is_worth_showing(&self) -> bool {
+        let is_waiting = self.awaits.is_some() || self.awaits_nccl.is_some();
+        !self.is_in_subgroup || is_waiting || self.route.is_some()
+    }
 }
 
 impl fmt::Display for Activity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.awaits, self.is_in_call) {
-            (Some((peer, signature)), _) => {
-                write!(f, "{} waits for {peer} in {signature}", self.rank)?
-            }
-            (None, true) => write!(f, "{} is in a call", self.rank)?,
-            (None, false) => write!(f, "{} is in no call", self.rank)?,
+        let rank = self.rank;
+        match (self.awaits_nccl, self.awaits) {
+            (Some(signature), _) => write!(f, "{rank} waits for NCCL in {signature}")?,
+            (None, Some((peer, signature))) => write!(f, "{rank} waits for {peer} in {signature}")?,
+            (None, None) if self.is_in_call => write!(f, "{rank} is in a call")?,
+            (None, None) => write!(f, "{rank} is in no call")?,
+        }
+        if let Some(route) = &self.route {
+            write!(f, "\n    route: {route}")?;
         }
         self.calls
             .iter()

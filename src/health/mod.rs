@@ -69,6 +69,10 @@ struct State {
     away: HashMap<Rank, Absence>,
     /// Ranks that were looked for in vain: when, and why.
     missing: HashMap<Rank, (Instant, String)>,
+    /// For this process's ranks: the last call in which each has waited long for NCCL.
+    nccl_waits: HashMap<Rank, (CallNumber, Signature)>,
+    /// For this process's ranks: the route of the last call on device memory, with the reason.
+    routes: HashMap<Rank, String>,
 }
 
 /// The fields of [`Notice::Left`].
@@ -209,15 +213,32 @@ impl Health {
             };
             let last_calls = (1..=newest).rev().take(4);
             let wait = state.waiting.get(rank).filter(is_current);
+            let nccl_wait = state.nccl_waits.get(rank).filter(|(call, _)| *call > log.ended());
             Activity {
                 rank: in_job(*rank),
                 is_in_subgroup: self.job_ranks.is_subgroup(),
                 calls: last_calls.filter_map(|call| Some((call, log.get(call)?))).collect(),
                 is_in_call,
                 awaits: wait.map(|wait| (in_job(wait.awaited), wait.signature)),
+                awaits_nccl: nccl_wait.map(|&(_, signature)| signature),
+                route: state.routes.get(rank).cloned(),
             }
         };
         self.recorders.iter().map(activity).collect()
+    }
+
+    /// It counts as waiting until that call has ended.
+    pub fn note_nccl_wait(&self, rank: Rank, call: CallNumber, signature: Signature) {
+        self.state.lock().nccl_waits.insert(rank, (call, signature));
+    }
+
+    /// Returns whether that is a change.
+    pub fn note_route(&self, rank: Rank, route: &str) -> bool {
+        self.state.lock().routes.insert(rank, route.into()).is_none_or(|last| last != route)
+    }
+
+    pub fn route(&self, rank: Rank) -> Option<String> {
+        self.state.lock().routes.get(&rank).cloned()
     }
 
     /// Vetoes each ballot whose call a rank of this process has begun without voting.
@@ -240,6 +261,11 @@ impl Health {
     pub fn ballot(&self, call: CallNumber, size: usize) -> BallotResult {
         let State { ballots, left, .. } = &mut *self.state.lock();
         ballots.entry(call).or_default().result(size, |rank| left.contains_key(&rank))
+    }
+
+    /// Whether a [`Notice::Veto`] for `call` has come.
+    pub fn is_vetoed(&self, call: CallNumber) -> bool {
+        self.state.lock().ballots.get(&call).is_some_and(|ballot| ballot.is_vetoed)
     }
 
     /// Raises a fault if a rank of this process made another call under this number.

@@ -23,7 +23,7 @@ pub(crate) enum Notice {
     Waiting { rank: Rank, call: CallNumber, signature: Signature, awaited: Rank },
     /// A rank votes for a [ballot](super::ballot) before it makes this call.
     Vote { rank: Rank, call: CallNumber },
-    /// Some rank has begun this call without voting.
+    /// Some rank has begun this call without voting, or has failed to start NCCL in it.
     Veto { call: CallNumber },
     /// A rank has made its last call for now, since its thread waits for a new `group`.
     Away {

@@ -90,7 +90,7 @@ impl Registry {
         for health in groups {
             activities.extend(health.activities().into_iter().map(|it| (health.group, it)));
         }
-        activities.retain(|(_, it)| !it.is_in_subgroup || it.awaits.is_some());
+        activities.retain(|(_, it)| it.is_worth_showing());
         driver.with(|node| node.answer_inquiry(activities));
     }
 }

@@ -109,8 +109,8 @@ impl RunningJob {
                     }
                 });
             }
-            let waits = answer.iter().filter(|(_, it)| it.is_in_subgroup && it.awaits.is_some());
-            lines.extend(waits.map(|(_, activity)| format!("in a subgroup, {activity}\n")));
+            let in_subgroups = answer.iter().filter(|(_, it)| it.is_in_subgroup);
+            lines.extend(in_subgroups.map(|(_, activity)| format!("in a subgroup, {activity}\n")));
         }
         lines.concat()
     }

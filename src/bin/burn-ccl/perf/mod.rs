@@ -91,9 +91,11 @@ fn sweep(comm: &Communicator, options: &Options) -> Result<()> {
                     bytes,
                     data_type: name(data_type),
                     op: op_name.clone(),
+                    route: None,
                     measurements: [None; 2],
                 };
                 measure_row(&mut row, [comm, &timed], device.as_ref(), options)?;
+                row.route = timed.route();
                 if options.json {
                     row.write_json(&mut out)?
                 } else {

@@ -11,6 +11,8 @@ pub struct Row {
     pub bytes: usize,
     pub data_type: String,
     pub op: String,
+    /// For tensors on a GPU.
+    pub route: Option<String>,
     /// Out of place, then in place.
     pub measurements: [Option<Measurement>; 2],
 }
@@ -47,6 +49,7 @@ impl Row {
             "algbw_gb_s": round(algorithm),
             "busbw_gb_s": round(bus),
             "wrong": self.wrong(),
+            "route": self.route,
         });
         writeln!(out, "{line}")
     }
@@ -99,6 +102,9 @@ pub fn write_header(out: &mut impl Write, title: &str) -> io::Result<()> {
 pub fn write_footer(out: &mut impl Write, rows: &[Row], wrong: u64) -> io::Result<()> {
     let bus = |row: &Row| row.measurements.map(|it| Some(row.bandwidths(it?.seconds).1));
     let bandwidths: Vec<_> = rows.iter().flat_map(bus).flatten().collect();
+    if let Some(route) = rows.last().and_then(|row| row.route.as_ref()) {
+        writeln!(out, "# Route                : {route}")?;
+    }
     writeln!(out, "# Out of bounds values : {wrong} {}", if wrong == 0 { "OK" } else { "FAILED" })?;
     writeln!(
         out,
