@@ -10,9 +10,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::event::Event;
+use super::event::{Event, Track};
 use super::folder;
 use super::storage::{self, Storage};
 use crate::rank::Rank;
@@ -151,18 +151,17 @@ impl TraceFile {
         }
     }
 
-    /// Records a failure, and flushes at once.
-    pub fn mark(&self, error: &str) {
-        // The calls before it must not push the failure out of the file.
+    /// Records an instant event, such as a failure, and flushes at once.
+    pub fn mark(&self, name: &str, args: Value) {
+        // The calls before it must not push it out of the file.
         self.flush();
         let mut writer = self.writer.lock();
         let (pid, now) = (writer.pid, writer.time(Instant::now()));
         let _ = write!(
             writer.text,
-            r#",{}{{"name":"failure","ph":"i","s":"p","pid":{pid},"tid":{},"ts":{now},"args":{}}}"#,
+            r#",{}{{"name":"{name}","ph":"i","s":"p","pid":{pid},"tid":{},"ts":{now},"args":{args}}}"#,
             '\n',
             thread_number(),
-            json!({ "error": error })
         );
         drop(writer);
         self.flush();
@@ -212,17 +211,16 @@ impl TraceWriter {
         Nanoseconds(self.epoch.1 + instant.duration_since(self.epoch.0).as_nanos() as u64)
     }
 
-    fn describe(
-        &mut self,
-        thread: u32,
-        Event { call, signature, strategy, bytes, bytes_sent, start, duration, waited, .. }: Event,
-    ) {
+    fn describe(&mut self, thread: u32, event: Event) {
+        let Event { track, call, signature, strategy, bytes, bytes_sent, start, duration, waited } =
+            event;
         let (pid, begin, end) = (self.pid, self.time(start), self.time(start + duration));
         let kind = (signature, strategy);
         self.label.take_if(|(last, _)| *last != kind);
         let (_, label) = self.label.get_or_insert_with(|| {
             let dtype = json!(signature.data_type().map(|it| it.to_string()));
-            let label = format!(r#"{{"name":{},"cat":"burn-ccl","ph":"X","pid":{pid},"args":{{"dtype":{dtype},"strategy":{},"#, json!(signature.name()), json!(*kind.1));
+            let key = if track == Track::Device { "route" } else { "strategy" };
+            let label = format!(r#"{{"name":{},"cat":"burn-ccl","ph":"X","pid":{pid},"args":{{"dtype":{dtype},"{key}":{},"#, json!(signature.name()), json!(*kind.1));
             (kind, label)
         });
         let [duration, waited] = [duration, waited].map(|time| Nanoseconds(time.as_nanos() as u64));

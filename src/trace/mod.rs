@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use serde_json::json;
+
 pub(crate) use self::event::{Event, Track};
 use self::file::TraceFile;
 pub(crate) use self::file::flush_all;
@@ -38,7 +40,8 @@ pub(crate) struct Meter {
     /// Calls and bytes: of channel 0, and of all the rest. Channel 0 runs one call at a time, so
     /// its counters need no atomic addition.
     counts: [[AtomicU64; 2]; 2],
-    nanoseconds: [AtomicU64; 2],
+    /// Time in all and time waited: of collectives, and of messages.
+    nanoseconds: [[AtomicU64; 2]; 2],
     file: Option<Arc<TraceFile>>,
 }
 
@@ -85,10 +88,11 @@ impl Meter {
     }
 
     pub fn record(&self, event: Event) {
-        if matches!(event.track, Track::Channel(0) | Track::Messages) {
-            for (total, time) in self.nanoseconds.iter().zip([event.duration, event.waited]) {
-                total.fetch_add(time.as_nanos() as u64, Relaxed);
-            }
+        let [collectives, messages] = &self.nanoseconds;
+        match event.track {
+            Track::Channel(0) => add(collectives, [event.duration, event.waited]),
+            Track::Messages => add(messages, [event.duration, event.waited]),
+            Track::Channel(_) | Track::Device => {}
         }
         let Event { call, bytes, bytes_sent, duration, waited, .. } = event;
         tracing::debug!(
@@ -107,20 +111,53 @@ impl Meter {
         }
     }
 
+    /// Records a call on device memory. Of its time, `nested` is that of collectives within it, which
+    /// have been counted.
+    pub fn record_device_call(&self, event: Event, nested: Duration) {
+        let Event { call, signature, bytes, duration, waited, .. } = event;
+        add(&self.nanoseconds[0], [duration.saturating_sub(nested), Duration::ZERO]);
+        let (rank, route) = (self.rank.0, &*event.strategy);
+        tracing::debug!(rank, call, bytes, route, ?duration, ?waited, "{signature}");
+        if let Some(file) = &self.file {
+            file.add(event);
+        }
+    }
+
+    /// The time in collectives so far, and the part of it that was spent waiting.
+    pub fn time_in_collectives(&self) -> [Duration; 2] {
+        read(&self.nanoseconds[0])
+    }
+
+    pub fn mark_route(&self, route: &str) {
+        if let Some(file) = &self.file {
+            file.mark("route", json!({ "route": route }));
+        }
+    }
+
     pub fn fail(&self, error: &CollectiveError) {
         tracing::error!(rank = self.rank.0, "{error}");
         if let Some(file) = &self.file {
-            file.mark(&error.to_string());
+            file.mark("failure", json!({ "error": error.to_string() }));
         }
     }
 
     pub fn totals(&self) -> Totals {
         let [calls, bytes_sent] =
             [0, 1].map(|at| self.counts.iter().map(|counts| counts[at].load(Relaxed)).sum());
-        let [time, waited] =
-            self.nanoseconds.each_ref().map(|total| Duration::from_nanos(total.load(Relaxed)));
+        let [collectives, messages] = self.nanoseconds.each_ref().map(read);
+        let [time, waited] = [0, 1].map(|at| collectives[at] + messages[at]);
         Totals { calls, bytes_sent, time, waited }
     }
+}
+
+fn add(nanoseconds: &[AtomicU64; 2], times: [Duration; 2]) {
+    for (total, time) in nanoseconds.iter().zip(times) {
+        total.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+}
+
+fn read(nanoseconds: &[AtomicU64; 2]) -> [Duration; 2] {
+    nanoseconds.each_ref().map(|total| Duration::from_nanos(total.load(Relaxed)))
 }
 
 impl Drop for Meter {

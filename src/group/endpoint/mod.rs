@@ -2,6 +2,7 @@
 
 mod failing;
 
+use std::fmt::Display;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
@@ -19,7 +20,7 @@ use crate::health::{CallNumber, Health, Notice, Recorder, Users};
 use crate::rank::Rank;
 use crate::signature::Signature;
 use crate::strategies::{Choice, Topology};
-use crate::trace::{Meter, Track};
+use crate::trace::{Event, Meter, Track};
 
 /// Below this, waking the other channels takes longer than they save. Measured on loopback.
 const SMALLEST_STRIPED: usize = 512 << 10;
@@ -236,6 +237,41 @@ impl Endpoint {
         let outcome = work(self.wait_context(Some(number)));
         self.recorder().end(number);
         outcome.map_err(|error| self.fail_from(number, error))
+    }
+
+    /// Times `work`, which is a collective on `bytes` of device memory.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    #[inline]
+    pub(crate) fn trace_device_call<T>(
+        &self,
+        signature: Signature,
+        bytes: usize,
+        route: impl Display,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if !self.meter.is_timing() {
+            return work();
+        }
+        // Calls in the background must not be taken for part of this one.
+        self.flush()?;
+        let (call, before) = (self.calls() + 1, self.meter.time_in_collectives());
+        let start = Instant::now();
+        let outcome = work();
+        let (duration, after) = (start.elapsed(), self.meter.time_in_collectives());
+        let [nested, waited] = [0, 1].map(|at| after[at] - before[at]);
+        let event = Event {
+            track: Track::Device,
+            call,
+            signature,
+            strategy: route.to_string().into(),
+            bytes,
+            bytes_sent: 0,
+            start,
+            duration,
+            waited,
+        };
+        self.meter.record_device_call(event, nested);
+        outcome
     }
 
     /// For groups with several channels or loaded plans.
