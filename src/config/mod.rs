@@ -46,13 +46,17 @@ impl FromStr for LinkChoice {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum VendorChoice {
-    /// When every rank has a device of its own, all can load NCCL, and no strategy was chosen.
+    /// When every rank has a device of its own, NCCL starts on all, and no strategy was chosen.
+    /// Between hosts, only if encryption is off or NCCL can encrypt.
     #[default]
     Auto,
-    /// Always, unless all ranks share one process and one device. Lacking NCCL is an error.
+    /// Always, unless all ranks share one process and one device. It is an error if NCCL does not
+    /// start. Its traffic is neither authenticated nor encrypted.
     Nccl,
     /// Never.
     Off,
+    /// Like [`Nccl`](Self::Nccl) within each host, and never between hosts.
+    NcclLocal,
 }
 
 impl FromStr for VendorChoice {
@@ -62,8 +66,9 @@ impl FromStr for VendorChoice {
         match text.to_ascii_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
             "nccl" => Ok(Self::Nccl),
+            "nccl-local" | "nccl_local" => Ok(Self::NcclLocal),
             text if typed::means_off(text) => Ok(Self::Off),
-            _ => Err("it must be `auto`, `nccl` or `off`"),
+            _ => Err("it must be `auto`, `nccl`, `nccl-local` or `off`"),
         }
     }
 }

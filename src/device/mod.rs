@@ -1,19 +1,23 @@
 //! Where a call's memory lies, and the route that the call takes from there.
 //!
-//! [`agreement`] and [`schedule`] know no GPU runtime, so that any build can test them. All else
-//! that a GPU feature adds below the tensors is in `gpu`.
+//! Only `gpu` knows a GPU runtime, so any build can test the rest.
 
 #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
 mod agreement;
 #[cfg(feature = "gpu")]
 pub(crate) mod gpu;
 mod memory;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod report;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod route;
 mod router;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod schedule;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+mod selection;
 mod stream;
-#[cfg(any(feature = "cuda", test))]
-#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod vendor;
 
 pub(crate) use memory::Memory;

@@ -23,7 +23,17 @@ impl Secret {
 
     /// A fresh secret of 256 bits.
     pub fn generate() -> Result<Self> {
-        Ok(Self(random::<32>()?.iter().map(|byte| format!("{byte:02x}")).collect()))
+        Ok(Self::of_bytes(&random::<32>()?))
+    }
+
+    fn of_bytes(bytes: &[u8]) -> Self {
+        Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// A secret of 256 bits for another protocol, which does not give this one away.
+    pub(crate) fn derive(&self, purpose: &str) -> Self {
+        let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &self.key());
+        Self::of_bytes(ring::hmac::sign(&key, purpose.as_bytes()).as_ref())
     }
 
     /// `BURN_CCL_SECRET`, or else the contents of `~/.burn-ccl/secret`, which is made on first use.

@@ -7,7 +7,7 @@ use super::network::{Membership, Registration};
 use super::protocol::{GroupId, Roster};
 use crate::config::Settings;
 use crate::executor::{Executor, Links};
-use crate::global::TcpLink;
+use crate::global::{Secret, TcpLink};
 use crate::health::{Health, Waits};
 use crate::link::Queue;
 use crate::local::{LocalLink, Segment};
@@ -69,6 +69,16 @@ impl Group {
     /// How many groups this one has taken the place of.
     pub fn generation(&self) -> u64 {
         self.roster.generation
+    }
+
+    /// `None` for a job that has no meeting point.
+    pub fn secret(&self) -> Option<&Secret> {
+        Some(self.job.membership.as_ref()?.secret())
+    }
+
+    /// Whether another machine could reach this process, in any group of the job.
+    pub fn listens_beyond_loopback(&self) -> bool {
+        self.job.membership.as_ref().is_some_and(|membership| !membership.is_on_loopback)
     }
 
     pub(super) fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {

@@ -14,8 +14,8 @@ use super::registry::Registry;
 use super::rendezvous::{Arrival, Rendezvous};
 use crate::config::Settings;
 use crate::error::{CollectiveError, Result};
-use crate::global::Connector;
 use crate::global::acceptor::Acceptor;
+use crate::global::{Connector, Secret};
 use crate::group::protocol::{
     Candidacy, Event, GroupId, JoinFailure, JoinRequest, Limits, Node, NodeId, NodeInfo,
     REFUSAL_PERIOD, Roster,
@@ -32,6 +32,8 @@ pub(crate) struct Membership {
     driver: Arc<Driver<Node>>,
     dialler: Arc<Dialler>,
     registry: Arc<Registry>,
+    /// Whether this node listens on loopback only.
+    pub is_on_loopback: bool,
     encrypts: bool,
     call_timeout: Duration,
     has_left: AtomicBool,
@@ -123,6 +125,7 @@ impl Membership {
                 driver,
                 dialler,
                 registry: registry.clone(),
+                is_on_loopback: address.ip().to_canonical().is_loopback(),
                 encrypts: settings.encrypts,
                 call_timeout: settings.call_timeout,
                 has_left: AtomicBool::new(false),
@@ -152,6 +155,10 @@ impl Membership {
 impl Membership {
     pub fn node(&self) -> NodeId {
         self.driver.with(|node| node.id())
+    }
+
+    pub fn secret(&self) -> &Secret {
+        &self.dialler.secret
     }
 
     pub fn waits(&self) -> Arc<Waits> {
