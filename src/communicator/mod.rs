@@ -52,7 +52,7 @@ use crate::group::Endpoint;
 #[derive(Clone)]
 pub struct Communicator {
     pub(crate) endpoint: Arc<Endpoint>,
-    router: Router,
+    pub(crate) router: Router,
 }
 
 pub(crate) fn communicator_of(endpoint: Arc<Endpoint>) -> Communicator {

@@ -6,6 +6,8 @@
 mod agreement;
 #[cfg(feature = "gpu")]
 pub(crate) mod gpu;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+mod ipc_policy;
 mod memory;
 #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
 mod report;
@@ -21,5 +23,9 @@ mod stream;
 mod vendor;
 
 pub(crate) use memory::Memory;
+#[cfg(feature = "burn")]
+pub(crate) use route::{AgreedRoute, Route};
 pub(crate) use router::Router;
 pub(crate) use stream::on_callers_stream;
+#[cfg(feature = "burn")]
+pub(crate) use stream::side_stream;

@@ -38,6 +38,22 @@ impl fmt::Display for Route {
     }
 }
 
+/// What the layers above need to know of a group's route.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AgreedRoute {
+    pub route: Route,
+    /// Whether all ranks are known to share a device.
+    pub is_on_one_device: bool,
+}
+
+impl AgreedRoute {
+    pub fn new(route: Route, devices: &[DeviceId]) -> Self {
+        let is_same_gpu = |it: &DeviceId| it.uuid != [0; 16] && it.uuid == devices[0].uuid;
+        let is_on_one_device = route == Route::OneDevice || devices.iter().all(is_same_gpu);
+        Self { route, is_on_one_device }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reason {
     pub text: String,

@@ -137,7 +137,7 @@ impl<'a> Run<'a> {
 
     /// For a message: whether this is its sending side.
     pub(super) fn sends(&self) -> bool {
-        self.program.steps.iter().any(|it| peers(&it.step.destinations).next().is_some())
+        peers(&self.program.steps[0].step.sources).next().is_none()
     }
 
     pub fn envelope(&self) -> &Envelope {

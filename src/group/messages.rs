@@ -11,6 +11,7 @@ use super::endpoint::Endpoint;
 use super::state::Traffic;
 use super::unclaimed::OwnedPart;
 use crate::collective::Collective;
+use crate::element::{DataType, ReduceOperation};
 use crate::error::{CollectiveError, Result};
 use crate::executor::{
     Buffers, Call, CallSpec, Cut, Executor, Run, RunOptions, WaitContext, complete, complete_either,
@@ -38,6 +39,37 @@ impl Recipient for Option<(Signature, &mut [u8])> {
     }
 }
 
+/// The part of one byte that follows an offer of the values. Its recipient puts in 1 if it wants them
+/// sent after all, and that goes back to the sender.
+pub(crate) fn question() -> Signature {
+    Signature::new(Purpose::Message).with_op(ReduceOperation::Max).on(DataType::U8, &[1])
+}
+
+/// Sends a message whose `parts` offer its values, and then the [`question`]. If the receiver wants
+/// them, `values` makes the last part. Call this [in a message](Endpoint::in_message).
+#[cfg(feature = "gpu")]
+pub(crate) fn send_offer(
+    endpoint: &Endpoint,
+    (parts, to): (&[Part], Rank),
+    values: impl FnOnce() -> Result<OwnedPart>,
+) -> Result<()> {
+    let mut executor = endpoint.enter(Traffic::To(to))?;
+    let mut transfer = Transfer::start(endpoint, Some(to))?;
+    let send = || {
+        transfer.run((parts, Some((&mut executor, to))), (&mut None, None))?;
+        let mut is_wanted = [0];
+        let ask = spec(question(), endpoint.rank(), 1).on(Buffers::in_place(&mut is_wanted));
+        transfer.finish(start(&mut executor, &ask, Algorithm::Ask(to)))?;
+        if is_wanted == [0] {
+            return Ok(());
+        }
+        let (signature, bytes) = values()?;
+        transfer.run((&[(signature, &bytes)], Some((&mut executor, to))), (&mut None, None))
+    };
+    let outcome = send();
+    transfer.end(endpoint, outcome)
+}
+
 /// Sends and receives at the same time: neither direction ever waits for the other. A side without
 /// its peer is ignored. Call this [in a message](Endpoint::in_message).
 #[inline]
@@ -52,20 +84,22 @@ pub(crate) fn exchange(
     if let (Some(to), Some(from)) = (to, from) {
         let is_busy = |traffic| endpoint.queue(traffic).is_busy();
         if is_busy(Traffic::To(to)) || is_busy(Traffic::From(from)) {
-            return exchange_on_two_threads(endpoint, (parts, to), (recipient, from));
+            // An earlier call has one of the queues, and may end only after the other direction has
+            // moved.
+            let send = || exchange_on_this_thread(endpoint, (parts, Some(to)), (&mut None, None));
+            return receive_beside(endpoint, send, (recipient, from));
         }
     }
     exchange_on_this_thread(endpoint, (parts, to), (recipient, from))
 }
 
-/// An earlier call has one of the queues, and may end only after the other direction has moved.
+/// Receives while another thread runs `send`.
 #[cold]
-fn exchange_on_two_threads(
+pub(crate) fn receive_beside(
     endpoint: &Endpoint,
-    (parts, to): (&[Part], Rank),
+    send: impl FnOnce() -> Result<()> + Send,
     (recipient, from): (&mut impl Recipient, Rank),
 ) -> Result<()> {
-    let send = || exchange_on_this_thread(endpoint, (parts, Some(to)), (&mut None, None));
     let no_thread = |error| endpoint.fail(CollectiveError::system("start a thread", error));
     std::thread::scope(|scope| {
         let sender = std::thread::Builder::new().name("burn-ccl sender".into());
@@ -82,10 +116,7 @@ fn exchange_on_this_thread(
 ) -> Result<()> {
     let mut outbound = to.map(|to| endpoint.enter(Traffic::To(to))).transpose()?;
     let mut inbound = from.map(|from| endpoint.enter(Traffic::From(from))).transpose()?;
-    let context = endpoint.wait_context(None);
-    if let Some(error) = context.failure().or_else(|| context.health.departure(to?)) {
-        return Err(endpoint.fail(error));
-    }
+    let mut transfer = Transfer::start(endpoint, to)?;
     if let Some(from) = from
         && let Some(message) = endpoint.unclaimed(from).take()
     {
@@ -93,16 +124,11 @@ fn exchange_on_this_thread(
         hand_over(endpoint, message, recipient, from)?;
     }
 
-    let mut transfer = Transfer::new(context);
     let outcome = transfer.run(
         (parts, outbound.as_deref_mut().zip(to)),
         (recipient, inbound.as_deref_mut().zip(from)),
     );
-    endpoint.meter().count(Track::Messages, transfer.bytes_sent);
-    if let Some(event) = transfer.event {
-        endpoint.meter().record(event);
-    }
-    outcome.map_err(|error| endpoint.fail(error))
+    transfer.end(endpoint, outcome)
 }
 
 /// Runs `receive` once a message of `from` is there, and returns the message's ticket for [`put_back`]
@@ -159,8 +185,22 @@ struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    fn new(context: WaitContext<'a>) -> Self {
-        Self { context, start: context.is_timed.then(Instant::now), bytes_sent: 0, event: None }
+    #[inline]
+    fn start(endpoint: &'a Endpoint, to: Option<Rank>) -> Result<Self> {
+        let context = endpoint.wait_context(None);
+        if let Some(error) = context.failure().or_else(|| context.health.departure(to?)) {
+            return Err(endpoint.fail(error));
+        }
+        Ok(Self { context, start: context.is_timed.then(Instant::now), bytes_sent: 0, event: None })
+    }
+
+    #[inline]
+    fn end(self, endpoint: &Endpoint, outcome: Result<()>) -> Result<()> {
+        endpoint.meter().count(Track::Messages, self.bytes_sent);
+        if let Some(event) = self.event {
+            endpoint.meter().record(event);
+        }
+        outcome.map_err(|error| endpoint.fail(error))
     }
 
     fn run(
@@ -179,8 +219,13 @@ impl<'a> Transfer<'a> {
         while let Some((executor, from)) = &mut inbound
             && let Some((signature, bytes)) = recipient.next_part()?
         {
-            let call = spec(signature, *from, bytes.len()).on(Buffers::apart(&[], bytes));
-            let mut receive = start(executor, &call, Algorithm::Receive(*from));
+            let spec = spec(signature, *from, bytes.len());
+            let (call, algorithm) = if signature == question() {
+                (spec.on(Buffers::in_place(bytes)), Algorithm::Answer(*from))
+            } else {
+                (spec.on(Buffers::apart(&[], bytes)), Algorithm::Receive(*from))
+            };
+            let mut receive = start(executor, &call, algorithm);
             while let Some(run) = send.as_mut().filter(|_| !receive.is_finished()) {
                 complete_either(run, &mut receive, &self.context)?;
                 if run.is_finished() {

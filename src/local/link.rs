@@ -20,7 +20,7 @@ use crate::rank::Rank;
 
 /// Below this, a copy costs less than waiting for the peer to finish with the original. A loan is
 /// waited for anyway.
-const SMALLEST_UNCOPIED: usize = 16 << 10;
+pub(crate) const SMALLEST_UNCOPIED: usize = 16 << 10;
 
 /// Small messages are released this many at a time, since a sender that has run ahead polls the
 /// counter, and each store to it then misses the cache. Plans need only the other half of a ring.

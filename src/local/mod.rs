@@ -19,6 +19,8 @@ mod system;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
+#[cfg(feature = "gpu")]
+pub(crate) use self::link::SMALLEST_UNCOPIED;
 pub(crate) use allocation::Allocation;
 pub(crate) use link::LocalLink;
 pub(crate) use segment::Segment;

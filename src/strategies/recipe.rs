@@ -1,7 +1,7 @@
 //! From a collective and a strategy to the generator that writes its plan.
 
 use super::choice::Strategy;
-use super::plan::Operand::{Input, Output, Peer};
+use super::plan::Operand::{Input, Loan, Output, Peer, Reply};
 use super::plan::{Builder, Operand, Plan, Span, Team, Terms};
 use super::topology::Topology;
 use super::tree::TreeNode;
@@ -27,6 +27,10 @@ pub(crate) enum Algorithm {
     /// One end of a message, which is a broadcast between two ranks.
     Send(Rank),
     Receive(Rank),
+    /// One end of a message that is answered, with its reduction by the receiver's input.
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    Ask(Rank),
+    Answer(Rank),
 }
 
 /// All that a plan depends on, besides the topology.
@@ -44,8 +48,12 @@ impl Recipe {
     /// data alone does not ensure that.
     pub fn plan(self, topology: &Topology, rank: Rank) -> Plan {
         let (flat, local, global) = match self.algorithm {
-            Algorithm::Send(peer) => return message(Input, Peer(peer)),
-            Algorithm::Receive(peer) => return message(Peer(peer), Output),
+            Algorithm::Send(peer) => return message(&[(&[Input], Peer(peer))]),
+            Algorithm::Receive(peer) => return message(&[(&[Peer(peer)], Output)]),
+            Algorithm::Ask(peer) => {
+                return message(&[(&[Input], Loan(peer)), (&[Loan(peer)], Output)]);
+            }
+            Algorithm::Answer(peer) => return message(&[(&[Peer(peer), Input], Reply(peer))]),
             Algorithm::Aggregated { single_step, .. } if rank.index() >= topology.size() => {
                 return aggregated::server(topology, 0..1, 1, single_step);
             }
@@ -122,8 +130,11 @@ impl Recipe {
     }
 }
 
-fn message(source: Operand, destination: Operand) -> Plan {
+/// Each step is its sources and its destination.
+fn message(steps: &[(&[Operand], Operand)]) -> Plan {
     let mut plan = Builder::default();
-    plan.copy(Span::chunk(0), source, [destination]);
+    for &(sources, destination) in steps {
+        plan.reduce(Span::chunk(0), sources.iter().copied(), [destination], false);
+    }
     Plan::new(1, 1, plan.steps)
 }

@@ -5,19 +5,17 @@ use std::ops::Range;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{
-    BackendTensor, BackendTypes, Cube, DispatchTensor, DispatchTensorKind, StreamId,
-};
+use burn::backend::{BackendTensor, Cube, DispatchTensor, DispatchTensorKind, StreamId};
 use burn::tensor::{Bytes, Shape};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
-use burn_fusion::{Fusion, FusionBackend, FusionRuntime, NoOp};
-use burn_ir::{InitOperationIr, OperationIr, OperationOutput};
+use cubecl::client::Client;
 use cubecl::server::Handle;
 
 use super::description::Description;
 use super::downcast::downcast;
+use super::fusion::{Unfuse, Unfused};
 use super::host_tensor::HostTensor;
 use crate::communicator::{Communicator, View};
 use crate::device::Memory;
@@ -27,44 +25,6 @@ use crate::error::Result;
 use crate::kernels::device::{
     PackDirection, ReduceKernel, Region, Sources, pack, partial_checksums,
 };
-
-/// A user's features decide whether `Cube` is fused, without turning on any of ours.
-trait Unfuse: BackendTypes {
-    /// Also returns the stream that wrote the tensor last, as far as that is known.
-    fn unfuse(tensor: Self::FloatTensorPrimitive) -> (StreamId, CubeTensor);
-    fn fuse(tensor: CubeTensor) -> Self::FloatTensorPrimitive;
-}
-
-impl Unfuse for CubeBackend {
-    fn unfuse(tensor: CubeTensor) -> (StreamId, CubeTensor) {
-        (tensor.handle.stream, tensor)
-    }
-
-    fn fuse(tensor: CubeTensor) -> CubeTensor {
-        tensor
-    }
-}
-
-/// Integer tensors have the same primitives and handles as float ones.
-impl<B> Unfuse for Fusion<B>
-where
-    B: FusionBackend<
-            FloatTensorPrimitive = CubeTensor,
-            FusionRuntime: FusionRuntime<FusionDevice = cubecl::Device>,
-        >,
-{
-    fn unfuse(tensor: FloatTensor<Self>) -> (StreamId, CubeTensor) {
-        (tensor.stream, tensor.client.clone().resolve_tensor_float::<B>(tensor))
-    }
-
-    fn fuse(tensor: CubeTensor) -> FloatTensor<Self> {
-        let client = burn_fusion::get_client::<B>(&tensor.device);
-        let (shape, dtype) = (tensor.meta.shape().clone(), tensor.dtype);
-        let handle = B::float_tensor_handle(tensor);
-        let init = InitOperationIr::create(shape, dtype, || client.register_tensor_handle(handle));
-        client.register(StreamId::current(), OperationIr::Init(init), NoOp::<B>::new()).output()
-    }
-}
 
 /// Always contiguous, and never `bool`, whose storage differs from device to device.
 pub struct DeviceTensor {
@@ -90,12 +50,16 @@ impl DeviceTensor {
     }
 
     pub fn of(tensor: DispatchTensor) -> Self {
-        let DispatchTensorKind::Cube(BackendTensor::Float(cube) | BackendTensor::Int(cube)) =
-            tensor.kind
-        else {
-            unreachable!("it has a device")
-        };
-        let (writer, tensor) = Cube::unfuse(cube);
+        Self::of_unfused(Cube::unfuse(primitive_of(tensor)))
+    }
+
+    /// For tensors of one device.
+    pub fn of_many(tensors: impl IntoIterator<Item = DispatchTensor>) -> Vec<Self> {
+        let primitives = tensors.into_iter().map(primitive_of).collect();
+        Cube::unfuse_many(primitives).into_iter().map(Self::of_unfused).collect()
+    }
+
+    fn of_unfused((tensor, writer): Unfused) -> Self {
         // From here on, whatever waits for this thread's stream has waited for the tensor.
         follow_streams(&tensor.client, &tensor.device, &[writer, tensor.handle.stream]);
         let data_type = tensor.dtype.try_into().expect("it has a device");
@@ -148,7 +112,19 @@ impl DeviceTensor {
         self.tensor.device == other.tensor.device
     }
 
-    fn length(&self) -> usize {
+    pub fn client(&self) -> &Client {
+        &self.tensor.client
+    }
+
+    pub fn device(&self) -> &cubecl::Device {
+        &self.tensor.device
+    }
+
+    pub fn handle(&self) -> &Handle {
+        &self.tensor.handle
+    }
+
+    pub fn length(&self) -> usize {
         self.tensor.meta.num_elements()
     }
 
@@ -156,7 +132,8 @@ impl DeviceTensor {
         self.length() * self.data_type.size()
     }
 
-    fn with(&self, handle: Handle, description: &Description) -> Self {
+    /// Other memory of the same device as a tensor.
+    pub fn with(&self, handle: Handle, description: &Description) -> Self {
         let CubeTensor { client, device, .. } = &self.tensor;
         let (shape, data_type) = (Shape::from(&description.shape[..]), description.data_type);
         let tensor = CubeTensor::new_contiguous(
@@ -203,7 +180,7 @@ impl DeviceTensor {
         self.with(self.tensor.client.create_from_slice(host.bytes()), &host.description())
     }
 
-    pub fn download(self, comm: &Communicator) -> Result<HostTensor> {
+    pub fn download(&self, comm: &Communicator) -> Result<HostTensor> {
         let description = Description::new(self.data_type, self.shape());
         if self.bytes() == 0 {
             return HostTensor::allocate(&description, comm);
@@ -232,18 +209,10 @@ impl DeviceTensor {
         copy.run(Sources::Apart(&[from]), &[to], elements.len());
     }
 
-    /// Whether a result may overwrite this. Another stream's kernel may still be reading a buffer
-    /// that is bound. And other threads wait only for the stream that allocated a buffer, so they
-    /// would not wait for a write to it on another.
-    fn is_writable(&self) -> bool {
-        let handle = &self.tensor.handle;
-        handle.can_mut() && !handle.memory.is_bound() && handle.stream == StreamId::current()
-    }
-
     /// Writes to a new buffer if another tensor shares this one, or another thread made it.
     pub fn lend(&mut self, call: impl FnOnce(View) -> Result<()>) -> Result<()> {
         let (shape, bytes) = (self.tensor.meta.shape().clone(), self.bytes());
-        let input = match self.is_writable() {
+        let input = match is_writable(&self.tensor.handle) {
             true => self.tensor.handle.clone(),
             false => std::mem::replace(&mut self.tensor.handle, self.tensor.client.empty(bytes)),
         };
@@ -267,17 +236,22 @@ impl DeviceTensor {
         shape: Option<&[usize]>,
         call: impl FnOnce(View) -> Result<()>,
     ) -> Result<()> {
+        let buffers = DeviceBuffers { input, input_bytes: bytes, ..self.buffers() };
+        call(View { data_type: self.data_type, shape, memory: Memory::Device(&buffers) })
+    }
+
+    /// This as both the input and the output.
+    pub fn buffers(&self) -> DeviceBuffers {
         let CubeTensor { client, device, handle, .. } = &self.tensor;
-        let buffers = DeviceBuffers {
+        DeviceBuffers {
             client: client.clone(),
             device: device.clone(),
             data_type: self.data_type,
-            input,
-            input_bytes: bytes,
+            input: handle.clone(),
+            input_bytes: self.bytes(),
             output: handle.clone(),
             output_bytes: self.bytes(),
-        };
-        call(View { data_type: self.data_type, shape, memory: Memory::Device(&buffers) })
+        }
     }
 
     /// Lends tensors of one type and device as one buffer, by packing them into a bucket and back.
@@ -306,4 +280,18 @@ impl DeviceTensor {
         copy(tensors, PackDirection::Unpack);
         Ok(())
     }
+}
+
+fn primitive_of(tensor: DispatchTensor) -> FloatTensor<Cube> {
+    match tensor.kind {
+        DispatchTensorKind::Cube(BackendTensor::Float(cube) | BackendTensor::Int(cube)) => cube,
+        _ => unreachable!("it has a device"),
+    }
+}
+
+/// Whether a result may overwrite `handle`. Another stream's kernel may still be reading a buffer
+/// that is bound. And other threads wait only for the stream that allocated a buffer, so they would
+/// not wait for a write to it on another.
+pub fn is_writable(handle: &Handle) -> bool {
+    handle.can_mut() && !handle.memory.is_bound() && handle.stream == StreamId::current()
 }

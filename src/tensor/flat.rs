@@ -16,6 +16,7 @@ use super::host_tensor::HostTensor;
 use crate::communicator::{Communicator, View};
 use crate::element::DataType;
 use crate::error::Result;
+use crate::rank::Rank;
 
 #[cfg_attr(
     feature = "gpu",
@@ -129,6 +130,27 @@ impl Flat {
             Self::Host(host) => Ok(host),
             #[cfg(feature = "gpu")]
             Self::Device(tensor) => tensor.download(comm),
+        }
+    }
+
+    /// What rank `from` has offered, if that can be copied to the same device as this.
+    #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+    pub fn take_offer(
+        &self,
+        description: &Description,
+        offer: &[u8],
+        from: Rank,
+        comm: &Communicator,
+    ) -> Result<Option<Self>> {
+        match self {
+            Self::Host(_) => Ok(None),
+            #[cfg(feature = "gpu")]
+            Self::Device(near) => {
+                let room = near.allocate(description, comm)?;
+                let is_taken =
+                    comm.router.offers.take(&comm.endpoint, from, offer, &room.buffers());
+                Ok(is_taken.then_some(Self::Device(room)))
+            }
         }
     }
 

@@ -36,8 +36,9 @@ pub fn all_reduce<const D: usize, K: Basic>(
         use super::device_tensor::DeviceTensor;
         let device = DeviceTensor::device_of(&tensors[0].0);
         if device.is_some() && tensors.iter().all(|(it, _)| DeviceTensor::device_of(it) == device) {
-            let split = |(tensor, context)| (DeviceTensor::of(tensor), Origin::Direct(context));
-            let (mut all, origins): (Vec<_>, Vec<_>) = tensors.into_iter().map(split).collect();
+            let split = |(tensor, context)| (tensor, Origin::Direct(context));
+            let (tensors, origins): (Vec<_>, Vec<_>) = tensors.into_iter().map(split).collect();
+            let mut all = DeviceTensor::of_many(tensors);
             let (signature, types) =
                 signature_and_types(comm, all.iter().map(|it| (it.data_type(), it.shape())), op)?;
             for data_type in types {
@@ -83,7 +84,7 @@ fn all_reduce_on_host(
 }
 
 /// The signature of all the calls, and the type of each.
-fn signature_and_types<'a, I: Iterator<Item = (DataType, &'a [usize])>>(
+pub fn signature_and_types<'a, I: Iterator<Item = (DataType, &'a [usize])>>(
     comm: &Communicator,
     tensors: I,
     op: ReduceOperation,

@@ -1,4 +1,7 @@
-//! Sends and receives of tensors: a description, then the values, through host memory.
+//! Sends and receives of tensors: a header, then the values.
+//!
+//! Those go through host memory, unless the header offers them on a device and the receiver can
+//! copy them from there.
 
 use std::marker::PhantomData;
 
@@ -7,13 +10,23 @@ use burn::tensor::{Device, Tensor};
 use smallvec::SmallVec;
 
 use super::description::Description;
+#[cfg(feature = "gpu")]
+use super::device_tensor::DeviceTensor;
 use super::flat::{Flat, Origin};
 use super::host_tensor::HostTensor;
 use crate::communicator::Communicator;
+#[cfg(feature = "gpu")]
+use crate::device::{gpu::OfferedSend, on_callers_stream};
 use crate::error::Result;
-use crate::group::messages::{Part, Recipient, exchange};
+use crate::group::messages::{Part, Recipient, exchange, question};
+#[cfg(feature = "gpu")]
+use crate::group::messages::{receive_beside, send_offer};
 use crate::group::{OwnedPart, values};
+use crate::rank::Rank;
 use crate::signature::{Purpose, Signature};
+
+/// The tensor, and the offer of its values if there is one.
+type Header = (Description, Option<Vec<u8>>);
 
 /// Returns a tensor if there is a `source`.
 pub fn send_receive<const D: usize, K: Basic>(
@@ -23,17 +36,60 @@ pub fn send_receive<const D: usize, K: Basic>(
 ) -> Result<Option<Tensor<D, K>>> {
     comm.endpoint.in_message(|| {
         let (tensor, to) = sent.unzip();
-        let sent = tensor.map(|tensor| Outgoing::new(tensor, comm)).transpose()?;
-        let parts: SmallVec<_, 3> = sent.iter().flat_map(Outgoing::parts).collect();
+        let flat = tensor.map(|tensor| Flat::of(tensor, comm)).transpose()?.map(|(flat, _)| flat);
         let Some((from, device)) = source else {
-            return exchange(&comm.endpoint, (&parts, to), (&mut None, None)).map(|()| None);
+            return transfer(comm, flat.zip(to), (&mut None, None)).map(|()| None);
         };
         let sender = comm.endpoint.check_rank("source", from)?;
-        let description = values::Incoming::new(&comm.endpoint, sender);
-        let mut incoming = Incoming { comm, device, description, values: None, kind: PhantomData };
-        exchange(&comm.endpoint, (&parts, to), (&mut incoming, Some(from)))?;
+        let header = values::Incoming::new(&comm.endpoint, sender);
+        let (answer, values, kind) = (None, None, PhantomData);
+        let mut incoming = Incoming { comm, device, sender, header, answer, values, kind };
+        transfer(comm, flat.zip(to), (&mut incoming, Some(sender)))?;
         incoming.into_tensor().map(Some)
     })
+}
+
+fn transfer(
+    comm: &Communicator,
+    sent: Option<(Flat, usize)>,
+    (recipient, from): (&mut impl Recipient, Option<Rank>),
+) -> Result<()> {
+    #[cfg(feature = "gpu")]
+    if let Some((Flat::Device(tensor), to)) = &sent {
+        let to = comm.endpoint.check_rank("destination", *to)?;
+        if let Some(offered) = OfferedSend::new(&comm.endpoint, to, tensor.buffers()) {
+            let send = on_callers_stream(|| send_from_device(comm, tensor, offered, to));
+            return match from {
+                Some(from) => receive_beside(&comm.endpoint, send, (recipient, from)),
+                None => send(),
+            };
+        }
+    }
+    let (flat, to) = sent.unzip();
+    let sent = flat.map(|flat| Outgoing::new(flat, comm)).transpose()?;
+    let parts: SmallVec<_, 3> = sent.iter().flat_map(Outgoing::parts).collect();
+    exchange(&comm.endpoint, (&parts, to), (recipient, from.map(Rank::index)))
+}
+
+#[cfg(feature = "gpu")]
+fn send_from_device(
+    comm: &Communicator,
+    tensor: &DeviceTensor,
+    offered: OfferedSend,
+    to: Rank,
+) -> Result<()> {
+    let description = Description::new(tensor.data_type(), tensor.shape());
+    let values = || {
+        let values = tensor.download(comm)?;
+        Ok((signature_of(&values), values.bytes().to_vec()))
+    };
+    let header: Header = (description, Some(offered.offer.clone()));
+    let outcome = values::Outgoing::new(&comm.endpoint, &header).and_then(|header| {
+        let parts: Vec<_> = header.parts(Signature::new(Purpose::Message)).collect();
+        send_offer(&comm.endpoint, (&parts, to), values)
+    });
+    offered.end(outcome.is_ok());
+    outcome
 }
 
 /// The message that carries `tensor`.
@@ -41,7 +97,7 @@ pub fn message_of<const D: usize, K: Basic>(
     tensor: Tensor<D, K>,
     comm: &Communicator,
 ) -> Result<Vec<OwnedPart>> {
-    let outgoing = Outgoing::new(tensor, comm)?;
+    let outgoing = Outgoing::new(Flat::of(tensor, comm)?.0, comm)?;
     Ok(outgoing.parts().map(|(signature, bytes)| (signature, bytes.to_vec())).collect())
 }
 
@@ -50,31 +106,32 @@ fn signature_of(values: &HostTensor) -> Signature {
 }
 
 struct Outgoing {
-    description: values::Outgoing,
+    header: values::Outgoing,
     values: HostTensor,
 }
 
 impl Outgoing {
-    fn new<const D: usize, K: Basic>(tensor: Tensor<D, K>, comm: &Communicator) -> Result<Self> {
-        let values = Flat::of(tensor, comm)?.0.into_host(comm)?;
-        Ok(Self {
-            description: values::Outgoing::new(&comm.endpoint, &values.description())?,
-            values,
-        })
+    fn new(flat: Flat, comm: &Communicator) -> Result<Self> {
+        let values = flat.into_host(comm)?;
+        let header: Header = (values.description(), None);
+        Ok(Self { header: values::Outgoing::new(&comm.endpoint, &header)?, values })
     }
 
     fn parts(&self) -> impl Iterator<Item = Part<'_>> {
-        let description = self.description.parts(Signature::new(Purpose::Message));
-        description.chain([(signature_of(&self.values), self.values.bytes())])
+        let header = self.header.parts(Signature::new(Purpose::Message));
+        header.chain([(signature_of(&self.values), self.values.bytes())])
     }
 }
 
 struct Incoming<'a, const D: usize, K> {
     comm: &'a Communicator,
     device: &'a Device,
-    description: values::Incoming<'a>,
+    sender: Rank,
+    header: values::Incoming<'a>,
+    /// To an offer: whether the values must be sent after all.
+    answer: Option<[u8; 1]>,
     /// With an empty tensor on the device.
-    values: Option<(HostTensor, (Flat, Origin))>,
+    values: Option<(Flat, (Flat, Origin))>,
     kind: PhantomData<K>,
 }
 
@@ -82,20 +139,29 @@ impl<const D: usize, K: Basic> Recipient for Incoming<'_, D, K> {
     fn next_part(&mut self) -> Result<Option<(Signature, &mut [u8])>> {
         if self.values.is_some() {
             return Ok(None);
-        } else if self.description.needs_more()? {
-            return Ok(Some(self.description.next_part(Signature::new(Purpose::Message))));
+        } else if self.header.needs_more()? {
+            return Ok(Some(self.header.next_part(Signature::new(Purpose::Message))));
         }
-        let description: Description = self.description.value()?;
+        let (description, offer): Header = self.header.value()?;
         let placeholder = Flat::placeholder::<D, K>(self.device, &description, self.comm)?;
-        let (values, _) =
-            self.values.insert((HostTensor::allocate(&description, self.comm)?, placeholder));
-        Ok(Some((signature_of(values), values.bytes_mut())))
+        if let Some(offer) = offer.filter(|_| self.answer.is_none()) {
+            let taken = placeholder.0.take_offer(&description, &offer, self.sender, self.comm)?;
+            let answer = self.answer.insert([taken.is_none().into()]);
+            self.values = taken.map(|values| (values, placeholder));
+            return Ok(Some((question(), answer)));
+        }
+        let values = Flat::Host(HostTensor::allocate(&description, self.comm)?);
+        match self.values.insert((values, placeholder)) {
+            (Flat::Host(values), _) => Ok(Some((signature_of(values), values.bytes_mut()))),
+            #[cfg(feature = "gpu")]
+            _ => unreachable!("it has just been put in"),
+        }
     }
 }
 
 impl<const D: usize, K: Basic> Incoming<'_, D, K> {
     fn into_tensor(self) -> Result<Tensor<D, K>> {
         let (values, (placeholder, origin)) = self.values.expect("all parts have arrived");
-        Ok(origin.restore(Flat::Host(values).move_to(&placeholder, self.comm)?))
+        Ok(origin.restore(values.move_to(&placeholder, self.comm)?))
     }
 }

@@ -13,6 +13,8 @@ mod devices;
 mod downcast;
 mod dtype;
 mod flat;
+#[cfg(feature = "gpu")]
+mod fusion;
 mod host_tensor;
 mod many;
 mod messages;

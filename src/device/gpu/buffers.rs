@@ -6,8 +6,9 @@ use cubecl::Device;
 use cubecl::client::Client;
 use cubecl::server::Handle;
 
+use crate::device::route::Route;
 use crate::element::{DataType, ReduceOperation};
-use crate::error::CollectiveError;
+use crate::error::{CollectiveError, Result};
 use crate::executor::CallSpec;
 use crate::group::Endpoint;
 use crate::kernels::device::ReduceKernel;
@@ -33,6 +34,12 @@ pub struct DeviceCall<'a> {
 }
 
 impl DeviceCall<'_> {
+    /// Shows `work` in traces as this call on `route`.
+    pub fn trace<T>(&self, route: Route, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let bytes = self.buffers.input_bytes.max(self.buffers.output_bytes);
+        self.endpoint.trace_device_call(self.spec.signature, bytes, route, work)
+    }
+
     /// The call's kernel.
     pub fn reduction(&self) -> ReduceKernel<'_> {
         let op = self.spec.signature.op().unwrap_or(ReduceOperation::Sum);

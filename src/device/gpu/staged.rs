@@ -56,12 +56,15 @@ pub fn run(&DeviceCall { endpoint, spec, buffers }: &DeviceCall, pace: Pace) -> 
     loop {
         let next = block_from(range.end);
         let mut bytes = std::mem::replace(&mut coming, fetch(next.clone()))()?;
-        if !matches!(buffers.device, Device::Cuda(_) | Device::Hip(_)) {
-            // Other runtimes lend a mapping that is for reading only.
-            bytes = Bytes::from_bytes_vec(bytes.to_vec());
-        }
         let block = CallSpec { cut: Cut::Whole(range.len()), ..spec };
-        endpoint.execute(&block.on(Buffers::in_place(&mut bytes)))?;
+        if matches!(buffers.device, Device::Cuda(_) | Device::Hip(_)) {
+            endpoint.execute(&block.on(Buffers::in_place(&mut bytes)))?;
+        } else {
+            // Other runtimes lend a mapping that is for reading only.
+            let mut output = vec![0; bytes.len()];
+            endpoint.execute(&block.on(Buffers::apart(&bytes, &mut output)))?;
+            bytes = Bytes::from_bytes_vec(output);
+        }
         store(std::mem::replace(&mut range, next), bytes);
         if range.is_empty() {
             return Ok(());

@@ -1,11 +1,13 @@
-//! Orders CubeCL's streams, of which each thread has one, with no wait on the host.
+//! Orders CubeCL's streams, of which each thread has one.
 
 use cubecl::Device;
 use cubecl::client::Client;
+use cubecl::future::reader::read_sync;
 use cubecl::server::Handle;
 use cubecl_environment::bytes::Bytes;
 use cubecl_environment::stream::StreamId;
 
+use super::cuda;
 use crate::kernels::device;
 
 /// Makes this thread's stream wait for all that other streams did before they allocated `marks`.
@@ -25,5 +27,13 @@ pub(crate) fn follow_streams(client: &Client, device: &Device, streams: &[Stream
     let marks: Vec<_> = others.map(|stream| stream.executes(|| client.empty(4))).collect();
     if !marks.is_empty() {
         follow(client, device, marks.iter());
+    }
+}
+
+/// Makes the host wait for all that has been queued on this thread's stream.
+pub(crate) fn wait_for_stream(client: &Client, device: &Device) -> Result<(), String> {
+    match cuda::wait_for_stream(client, device) {
+        Some(outcome) => outcome.map_err(|error| error.to_string()),
+        None => read_sync(client.sync()).map_err(|error| error.to_string()),
     }
 }

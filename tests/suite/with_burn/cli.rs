@@ -17,8 +17,10 @@ fn processes_get_right_results_on_every_route_of_the_device() {
     {
         let every = if collective == "all_reduce" { "-o all -d all" } else { "-o avg -r all" };
         // NCCL takes ranks on one device only if they seem to be on different hosts.
+        let label =
+            if vendor == "nccl-local" { "BURN_CCL_HOST=$((BURN_CCL_RANK / 2))" } else { "" };
         let script = format!(
-            "NCCL_HOSTID=$BURN_CCL_RANK exec \"$0\" perf {collective} {every} --device {} --sizes 0,24,40004,4200000 -n 1 -w 0 --json",
+            "{label} NCCL_HOSTID=$BURN_CCL_RANK exec \"$0\" perf {collective} {every} --device {} --sizes 0,24,40004,4200000 -n 1 -w 0 --json",
             backend()
         );
         let mut job = shell(3, &script);

@@ -1,10 +1,11 @@
 //! Tensors as messages.
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
+use burn_ccl::{Communicator, ReduceOperation};
 
 use crate::background::LARGE;
-use crate::harness::{ALL_LINKS, assert_mentions, on_each};
-use crate::with_burn::backend::device;
+use crate::harness::{ALL_LINKS, Links, assert_mentions, on_each};
+use crate::with_burn::backend::{backend, device};
 
 #[test]
 fn tensors_and_slices_keep_their_order_and_pass_collectives() {
@@ -93,4 +94,51 @@ fn a_tensor_whose_handle_is_dropped_goes_to_the_next_receive() {
             }
         });
     }
+}
+
+/// Each rank overwrites its tensor right after the send, and rank 2 receives on the CPU.
+fn pass_large_tensors_around(comm: &Communicator) {
+    const LENGTH: usize = 1_100_003;
+    let (rank, size) = (comm.rank(), comm.size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let target = if rank == 2 { Device::flex() } else { device() };
+    let assert_full = |tensor: Tensor<1>, value: usize| {
+        assert_eq!(tensor.dims(), [LENGTH]);
+        assert_eq!((tensor - value as f32).abs().max().into_scalar::<f32>(), 0.0);
+    };
+    let mut own = Tensor::<1>::full([LENGTH], rank as f32, &device());
+    for round in 0..3 {
+        let before = comm.totals().bytes_sent;
+        let received = comm.start_receive(previous, &target);
+        comm.send(own.clone(), next).unwrap();
+        own = own + 10.0;
+        device().flush().unwrap();
+        assert_full(received.wait().unwrap(), previous + 10 * round);
+
+        let is_near = std::env::var("BURN_CCL_LINK").is_err() && backend() != "cpu"
+            || comm.route().is_some_and(|route| route.starts_with("CUDA IPC"));
+        if is_near {
+            assert_eq!(comm.totals().bytes_sent - before < 1000, next != 2);
+        }
+    }
+    assert_full(comm.send_receive(own, next, previous).unwrap(), previous + 30);
+}
+
+#[test]
+fn large_tensors_stay_on_the_device_between_threads() {
+    on_each(Links::Threads, 3, |comm| pass_large_tensors_around(&comm));
+}
+
+#[test]
+#[ignore = "a rank of another test"]
+fn rank() {
+    let comm = Communicator::from_env().unwrap();
+    comm.all_reduce(Tensor::<1>::ones([1], &device()), ReduceOperation::Sum).unwrap();
+    pass_large_tensors_around(&comm);
+}
+
+#[cfg(all(feature = "cli", unix))]
+#[test]
+fn large_tensors_pass_between_processes_on_every_route() {
+    crate::with_burn::routes::pass_on_each_route("with_burn::messages::rank", 3);
 }

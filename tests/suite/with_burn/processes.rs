@@ -10,7 +10,7 @@ use crate::commands::{Running, start_rank};
 use crate::harness::free_address;
 use crate::processes::test_command;
 use crate::with_burn::backend::device;
-use crate::with_burn::routes::routes;
+use crate::with_burn::routes::{host_label, routes};
 
 #[test]
 #[ignore = "a rank of another test"]
@@ -35,7 +35,7 @@ fn a_killed_process_ends_a_call_on_every_route_of_the_device() {
         let mut ranks = Vec::from_iter((0..3).map(|rank| {
             let mut command = test_command("with_burn::processes::child", "device");
             command.env("BURN_CCL_VENDOR", vendor).env("NCCL_SOCKET_IFNAME", "lo");
-            command.env("NCCL_HOSTID", rank.to_string());
+            command.env("NCCL_HOSTID", rank.to_string()).envs(host_label(vendor, rank));
             start_rank(command, rank, 3, &address, link)
         }));
         ranks.iter_mut().for_each(|rank| rank.await_line("reduced"));

@@ -1,108 +1,77 @@
 //! The routes that need CUDA's own driver.
-//!
-//! CubeCL does not give out its streams. So work here runs on a stream of our own, and the host
-//! waits wherever one stream follows the other.
 
 mod driver;
 mod ipc;
+mod messages;
+mod pages;
+mod stream;
+mod vendor_call;
 mod vendor_route;
 
-use std::collections::HashSet;
-
 use cubecl::Device;
+use cubecl::client::Client;
 
-use self::driver::{Driver, Pinned};
+use self::driver::DriverResult;
+pub use self::driver::{enter, uuid};
 use self::ipc::IpcRoute;
+pub use self::messages::{Fetcher, ProcessOffer, copy_between_devices};
+pub use self::stream::Pinned;
+use self::stream::Stream;
 use self::vendor_route::VendorRoute;
 use super::buffers::{DeviceCall, device_error};
-use crate::config::VendorChoice;
 use crate::device::agreement::DeviceId;
+use crate::device::route::{Reason, Route};
+use crate::device::vendor::Vendor;
 use crate::error::Result;
 
-#[derive(Default)]
-pub struct CudaRoutes {
-    session: Option<Session>,
+pub enum CudaRoute {
+    Ipc(IpcRoute),
+    Vendor(VendorRoute),
 }
 
-/// What a rank keeps for as long as every rank stays on its device.
-struct Session {
-    uuids: Vec<[u8; 16]>,
-    vendor: Option<VendorRoute>,
-    ipc: Option<IpcRoute>,
-    driver: Driver,
-}
-
-/// What a rank works out before it hears where the others' memory lies.
-pub struct Prepared {
-    pub uuid: [u8; 16],
-    /// The input and the output, if the vendor's library took the last call. Once another rank has
-    /// started the library's kernel on a shared device, pinning them takes longer.
-    pinned: Option<[Pinned; 2]>,
-}
-
-impl CudaRoutes {
-    pub fn prepare(&self, call: &DeviceCall) -> Result<Prepared> {
-        let device = &call.buffers.device;
-        let uuid = driver::uuid(device).map_err(|error| device_error(call.endpoint, error))?;
-        let expects_vendor = self.session.as_ref().is_some_and(|session| session.vendor.is_some());
-        let pinned = (expects_vendor && matches!(device, Device::Cuda(_))).then(|| pin(call));
-        Ok(Prepared { uuid, pinned: pinned.transpose()? })
-    }
-
-    /// Returns whether it has taken the call, which is the same on every rank.
-    pub fn run(
-        &mut self,
+impl CudaRoute {
+    pub fn start(
         call: &DeviceCall,
+        route: Route,
+        vendor: Option<Box<dyn Vendor>>,
         devices: &[DeviceId],
-        prepared: Prepared,
-    ) -> Result<bool> {
-        let uuids: Vec<_> = devices.iter().map(|device| device.uuid).collect();
-        if uuids.contains(&[0; 16]) {
-            return Ok(false);
+    ) -> Result<Self> {
+        match route {
+            Route::Ipc => IpcRoute::new(call.endpoint, devices)
+                .map(Self::Ipc)
+                .map_err(|error| device_error(call.endpoint, error)),
+            _ => VendorRoute::start(call, route, vendor, devices).map(Self::Vendor),
         }
-        // After an error the session is dropped, which ends the vendor's communicator.
-        let mut session = match self.session.take().filter(|session| session.uuids == uuids) {
-            Some(session) => session,
-            None => Session::start(call, uuids)?,
-        };
-        let Session { vendor, ipc, driver, .. } = &mut session;
-        driver.enter().map_err(|error| device_error(call.endpoint, error))?;
-        let is_taken = match (vendor, ipc) {
-            (Some(vendor), _) => {
-                let pinned = prepared.pinned.map_or_else(|| pin(call), Ok)?;
-                vendor.run(call, &pinned, driver).map(|()| true)?
-            }
-            (None, Some(ipc)) => ipc.run(call, driver)?,
-            (None, None) => false,
-        };
-        if !is_taken {
-            // What the system has refused once is not asked for again.
-            session.ipc = None;
+    }
+
+    /// Whether to try the route for this call, which is the same on every rank.
+    pub fn takes(&mut self, call: &DeviceCall) -> bool {
+        match self {
+            Self::Ipc(route) => route.takes(call),
+            Self::Vendor(route) => route.takes(call),
         }
-        self.session = Some(session);
-        Ok(is_taken)
+    }
+
+    /// Returns false on every rank, with nothing changed, if the system refuses any of them.
+    pub fn run(&mut self, call: &DeviceCall) -> Result<bool> {
+        enter(&call.buffers.device).map_err(|error| device_error(call.endpoint, error))?;
+        match self {
+            Self::Ipc(route) => route.run(call),
+            Self::Vendor(route) => route.run(call).map(|()| true),
+        }
+    }
+
+    /// Why calls are staged for now.
+    pub fn refusal(&self) -> Option<&Reason> {
+        match self {
+            Self::Ipc(route) => route.refusal(),
+            Self::Vendor(_) => None,
+        }
     }
 }
 
-fn pin(DeviceCall { endpoint, buffers, .. }: &DeviceCall) -> Result<[Pinned; 2]> {
-    driver::pin(&buffers.client, [&buffers.input, &buffers.output])
-        .map_err(|error| device_error(endpoint, error))
-}
-
-impl Session {
-    fn start(call: &DeviceCall, uuids: Vec<[u8; 16]>) -> Result<Self> {
-        let (endpoint, settings) = (call.endpoint, &call.endpoint.group().settings);
-        let driver =
-            Driver::open(&call.buffers.device).map_err(|error| device_error(endpoint, error))?;
-        let distinct = uuids.iter().collect::<HashSet<_>>().len();
-        let has_chosen_strategy = settings.catalog.preferences != Default::default();
-        let wants_vendor = match settings.vendor {
-            VendorChoice::Auto => distinct == uuids.len() && !has_chosen_strategy,
-            VendorChoice::Nccl => true,
-            VendorChoice::Off => false,
-        };
-        let vendor = if wants_vendor { VendorRoute::connect(call)? } else { None };
-        let ipc = (endpoint.topology().hosts().len() == 1).then(|| IpcRoute::new(distinct == 1));
-        Ok(Self { uuids, vendor, ipc, driver })
-    }
+/// `None` for a device of another runtime.
+pub fn wait_for_stream(client: &Client, device: &Device) -> Option<DriverResult<()>> {
+    let wait = || enter(device).and_then(|()| Stream::current(client, [])?.0.wait());
+    matches!(device, Device::Cuda(_)).then(wait)
 }

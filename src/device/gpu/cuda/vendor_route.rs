@@ -1,219 +1,149 @@
-//! Hands a call to the vendor's library.
-//!
-//! Where its own answer would differ from ours, it only moves the data, and our kernel reduces.
+//! The routes through the vendor's library: for the whole group, or within each host.
 
 use std::collections::HashMap;
-use std::ops::Range;
+use std::sync::Arc;
 
-use super::driver::{Driver, Pinned, pin, synchronize};
+use cudarc::driver::CudaStream;
+
+use super::driver;
+use super::vendor_call::{VendorCall, native, pin};
 use crate::collective::Collective;
-use crate::config::VendorChoice;
-use crate::device::gpu::buffers::{DeviceCall, device_error};
-use crate::device::schedule::{ChunkRanges, Reducers, Schedule, Slot, Stage};
-use crate::device::vendor::{self, Native, Operation, Vendor};
-use crate::element::ReduceOperation;
-use crate::error::{CollectiveError, Result};
-use crate::executor::{Cut, Poller, WaitContext};
-use crate::group::values;
-use crate::kernels::device::{ReduceKernel, Region, Sources};
-use crate::rank::Rank;
-use crate::signature::Signature;
+use crate::device::agreement::DeviceId;
+use crate::device::gpu::buffers::{DeviceBuffers, DeviceCall, device_error};
+use crate::device::gpu::staged::{self, Pace};
+use crate::device::route::Route;
+use crate::device::schedule::{Reducers, Schedule};
+use crate::device::vendor::{Native, Vendor, take_turn};
+use crate::error::Result;
+use crate::executor::CallSpec;
+use crate::group::{self, Endpoint};
+use crate::kernels::device::Region;
 
 pub struct VendorRoute {
-    vendor: Box<dyn Vendor>,
-    schedules: HashMap<Collective, Schedule>,
+    library: Library,
+    scope: Scope,
+}
+
+struct Library {
+    /// `None` on a host that has one rank.
+    vendor: Option<Box<dyn Vendor>>,
+    /// Not CubeCL's, whose thread could then wait for a kernel that waits for a dead rank.
+    stream: Arc<CudaStream>,
+    gpu: [u8; 16],
+}
+
+enum Scope {
+    Group(HashMap<Collective, Schedule>),
+    /// With the subgroup of the hosts' first ranks, on those.
+    Host(Option<Arc<Endpoint>>),
 }
 
 impl VendorRoute {
-    /// `None` on every rank if one of them lacks the library.
-    pub fn connect(call: &DeviceCall) -> Result<Option<Self>> {
-        let (endpoint, own) = (call.endpoint, call.endpoint.rank().index());
-        let ids = values::all_gather(endpoint, call.spec.signature, &vendor::unique_id(own == 0))?;
-        let mut refusals =
-            ids.iter().enumerate().filter_map(|(rank, id)| Some((rank, id.as_ref().err()?)));
-        match (refusals.next(), &ids[0]) {
-            (None, Ok(id)) => {
-                let vendor = endpoint.execute_elsewhere(call.spec.signature, |context| {
-                    let joined = vendor::join(id, own, endpoint.size());
-                    let mut vendor = joined.map_err(|cause| failure(context, cause))?;
-                    wait(context, call.spec.signature, || vendor.is_ready()).map(|()| vendor)
-                })?;
-                Ok(Some(Self { vendor, schedules: HashMap::new() }))
-            }
-            (Some((rank, cause)), _) if endpoint.group().settings.vendor == VendorChoice::Nccl => {
-                let action = format!("load NCCL on rank {rank}");
-                Err(endpoint.fail(CollectiveError::library(action, cause)))
-            }
-            _ => Ok(None),
-        }
-    }
-
-    /// `pinned` are the input and the output.
-    pub fn run(&mut self, call: &DeviceCall, pinned: &[Pinned; 2], driver: &Driver) -> Result<()> {
-        let (endpoint, collective) = (call.endpoint, call.spec.collective);
-        let derive = || Schedule::new(collective, Reducers::All, endpoint.size(), endpoint.rank());
-        let schedule = self.schedules.entry(collective).or_insert_with(derive);
-        endpoint.execute_elsewhere(call.spec.signature, |context| {
-            let mut run = VendorCall {
-                call,
-                context,
-                driver,
-                vendor: &mut *self.vendor,
-                ranges: ChunkRanges::new(call.spec.cut, schedule.chunks),
-                input: pinned[0].address,
-                output: pinned[1].address,
-            };
-            match run.native() {
-                Some(native) => run.run_native(native),
-                None => run.run_schedule(schedule),
-            }
-        })
-    }
-}
-
-fn failure(context: WaitContext, cause: String) -> CollectiveError {
-    let action = format!("use NCCL on {} (BURN_CCL_VENDOR=off avoids it)", context.rank);
-    context.root_cause(None, CollectiveError::library(action, cause))
-}
-
-fn wait(
-    context: WaitContext,
-    signature: Signature,
-    mut is_done: impl FnMut() -> Result<bool, String>,
-) -> Result<()> {
-    let mut poller = Poller::new(context, signature);
-    while !is_done().map_err(|cause| failure(context, cause))? {
-        poller.pause(None)?;
-    }
-    Ok(())
-}
-
-struct VendorCall<'a> {
-    call: &'a DeviceCall<'a>,
-    context: WaitContext<'a>,
-    driver: &'a Driver,
-    vendor: &'a mut dyn Vendor,
-    ranges: ChunkRanges,
-    /// The buffers' addresses.
-    input: u64,
-    output: u64,
-}
-
-/// A device address, and a length in bytes.
-type Extent = (u64, usize);
-
-fn extent(buffer: u64, range: &Range<usize>) -> Extent {
-    (buffer + range.start as u64, range.len())
-}
-
-impl VendorCall<'_> {
-    /// The library's own form of the call, if its result is ours. The same on every rank, as it
-    /// depends on the signature alone.
-    fn native(&self) -> Option<Native> {
-        let (spec, data_type) = (self.call.spec, self.call.buffers.data_type);
-        let bytes = match (spec.collective, spec.cut) {
-            (_, Cut::Whole(bytes)) => bytes,
-            (Collective::AllGather | Collective::ReduceScatter, Cut::Blocks { input, .. }) => {
-                input.get(0).len()
-            }
-            _ => return None,
-        };
-        // A float's mean is its sum, divided by our kernel.
-        let op = match spec.signature.op() {
-            Some(ReduceOperation::Mean) if data_type.is_float() => Some(ReduceOperation::Sum),
-            op => op,
-        };
-        let Self { input, output, .. } = *self;
-        let is_exact = op.is_none_or(|op| self.vendor.is_exact(data_type, op));
-        is_exact.then_some(Native {
-            collective: spec.collective,
-            data_type,
-            op,
-            bytes,
-            input,
-            output,
-        })
-    }
-
-    fn run_native(&mut self, native: Native) -> Result<()> {
-        self.submit(&[Operation::Native(native)])?;
-        let DeviceCall { endpoint, spec, buffers } = self.call;
-        let has_result = spec.collective.root().is_none_or(|root| root == endpoint.rank());
-        if has_result && native.op != spec.signature.op() {
-            let length = buffers.data_type.count(native.bytes);
-            self.call.reduction().divide(Region::of(&buffers.output), length, endpoint.size());
-        }
-        Ok(())
-    }
-
-    fn run_schedule(&mut self, schedule: &Schedule) -> Result<()> {
-        let Some(reduction) = schedule.reduction else {
-            return self.transfer(&schedule.before, |_| unreachable!("nothing is reduced"));
-        };
-        let &DeviceCall { endpoint, buffers, .. } = self.call;
-        let (client, data_type) = (&buffers.client, buffers.data_type);
-        let failed = |error| device_error(endpoint, error);
-
-        // The terms arrive in a stack. A result that this rank does not keep replaces the first.
-        let bytes = self.ranges.input[reduction.chunk].len();
-        let stride = ReduceKernel::stride(data_type.count(bytes));
-        let stack = client.empty(reduction.terms * stride * data_type.size());
-        let [pinned] = pin(client, [&stack]).map_err(failed)?;
-        let term =
-            |index: usize| (pinned.address + (index * stride * data_type.size()) as u64, bytes);
-        let output = &self.ranges.output[reduction.chunk];
-        let (result, region) = if reduction.is_kept {
-            let start = data_type.count(output.start);
-            (extent(self.output, output), Region { handle: buffers.output.clone(), start })
+    pub fn start(
+        call: &DeviceCall,
+        route: Route,
+        vendor: Option<Box<dyn Vendor>>,
+        devices: &[DeviceId],
+    ) -> Result<Self> {
+        let (endpoint, rank) = (call.endpoint, call.endpoint.rank());
+        let own = devices[rank.index()];
+        let stream = driver::context(own.index as usize)
+            .and_then(|context| Ok(context.new_stream()?))
+            .map_err(|error| device_error(endpoint, error))?;
+        let scope = if route == Route::NcclWithinHosts {
+            let is_first = endpoint.topology().host_of(rank)[0] == rank;
+            let subgroup = group::split(endpoint, is_first.into(), rank.index())?;
+            Scope::Host(is_first.then_some(subgroup))
         } else {
-            (term(0), Region::of(&stack))
+            Scope::Group(HashMap::new())
         };
-        let scratch = |slot| if let Slot::Term(index) = slot { term(index) } else { result };
+        Ok(Self { library: Library { vendor, stream, gpu: own.uuid }, scope })
+    }
 
-        self.transfer(&schedule.before, scratch)?;
-        let terms = Sources::Stacked { first: Region::of(&stack), count: reduction.terms, stride };
-        self.call.reduction().run(terms, std::slice::from_ref(&region), data_type.count(bytes));
-        let Stage { sends, receives } = &schedule.after;
-        if sends.iter().chain(receives).any(|&(peer, _)| peer != endpoint.rank()) {
-            synchronize(client, &region.handle).map_err(failed)?;
-            self.transfer(&schedule.after, scratch)?;
+    /// Within hosts the library passes partial results on, which must then be exact.
+    pub fn takes(&self, call: &DeviceCall) -> bool {
+        let is_exact = || native(call, [0; 2]).is_some();
+        matches!(self.scope, Scope::Group(_))
+            || call.spec.collective == Collective::AllReduce && is_exact()
+    }
+
+    pub fn run(&mut self, call: &DeviceCall) -> Result<()> {
+        let DeviceCall { endpoint, spec, buffers } = *call;
+        let pinned = pin(call, [&buffers.input, &buffers.output])?;
+        let addresses = pinned.each_ref().map(|pinned| pinned.address);
+        let native = native(call, addresses);
+        let library = &mut self.library;
+        match (&mut self.scope, native) {
+            (Scope::Group(_), Some(native)) => {
+                library.in_turn(call, |mut run| run.native(native))?;
+                if spec.collective.root().is_none_or(|root| root == endpoint.rank()) {
+                    divide_sum(call, native);
+                }
+                Ok(())
+            }
+            (Scope::Group(schedules), None) => {
+                let (size, rank) = (endpoint.size(), endpoint.rank());
+                let derive = || Schedule::new(spec.collective, Reducers::All, size, rank);
+                let schedule = schedules.entry(spec.collective).or_insert_with(derive);
+                library.in_turn(call, |mut run| run.schedule(schedule, addresses))
+            }
+            (Scope::Host(first_ranks), native) => {
+                let native = native.expect("the route takes only such calls");
+                let reduce = Native { collective: Collective::Reduce(0), ..native };
+                library.in_turn(call, |mut run| run.native(reduce))?;
+                if let Some(first_ranks) = first_ranks {
+                    all_reduce_between_hosts(call, native, first_ranks)?;
+                    divide_sum(call, native);
+                    pin(call, [&buffers.output])?;
+                }
+                let (collective, input) = (Collective::Broadcast(0), native.output);
+                let broadcast = Native { collective, op: None, input, ..native };
+                library.in_turn(call, |mut run| run.native(broadcast))
+            }
         }
-        Ok(())
     }
+}
 
-    /// `scratch` says where the reduction's terms and result lie.
-    fn transfer(&mut self, stage: &Stage, scratch: impl Fn(Slot) -> Extent) -> Result<()> {
-        let locate = |&(peer, slot): &(Rank, Slot)| match slot {
-            Slot::Input(chunk) => (peer, extent(self.input, &self.ranges.input[chunk])),
-            Slot::Output(chunk) => (peer, extent(self.output, &self.ranges.output[chunk])),
-            Slot::Term(_) | Slot::Result => (peer, scratch(slot)),
-        };
-        let sends: Vec<_> = stage.sends.iter().map(locate).collect();
-        let receives: Vec<_> = stage.receives.iter().map(locate).collect();
-        // A stage has at most one copy within the rank, and its ends may be the same memory.
-        let own = self.call.endpoint.rank();
-        let [from, to] = [&sends, &receives].map(|all| all.iter().find(|it| it.0 == own));
-        let is_needed =
-            |&&(peer, (_, bytes)): &&(Rank, Extent)| bytes > 0 && (peer != own || from != to);
-        let send = |&(peer, (at, bytes)): &(Rank, Extent)| Operation::Send(peer.index(), at, bytes);
-        let receive =
-            |&(peer, (at, bytes)): &(Rank, Extent)| Operation::Receive(peer.index(), at, bytes);
-        let sends = sends.iter().filter(is_needed).map(send);
-        let operations: Vec<_> =
-            sends.chain(receives.iter().filter(is_needed).map(receive)).collect();
-        self.submit(&operations)
+impl Library {
+    /// A collective of the whole group, in which ranks that have a communicator do `work` on it.
+    fn in_turn(
+        &mut self,
+        call: &DeviceCall,
+        work: impl FnOnce(VendorCall) -> Result<()>,
+    ) -> Result<()> {
+        let _turn = take_turn(call.endpoint, call.spec.signature, self.gpu)?;
+        call.endpoint.execute_elsewhere(call.spec.signature, |context| match &mut self.vendor {
+            Some(vendor) => {
+                work(VendorCall { call, context, stream: &self.stream, vendor: &mut **vendor })
+            }
+            None => Ok(()),
+        })
     }
+}
 
-    /// Runs `operations` to their end.
-    fn submit(&mut self, operations: &[Operation]) -> Result<()> {
-        let Self { call, context, driver, vendor, .. } = self;
-        // SAFETY: the callers hold the buffers until this returns, and by then the operations have
-        // ended or been aborted.
-        let started = unsafe { vendor.start(operations, driver.stream().cast()) };
-        let outcome = started.map_err(|cause| failure(*context, cause)).and_then(|()| {
-            let is_idle = || driver.is_idle().map_err(|error| error.to_string());
-            wait(*context, call.spec.signature, || Ok(vendor.is_ready()? && is_idle()?))
-        });
-        outcome.inspect_err(|_| vendor.abort())
+/// Turns the library's sum into the mean, if that is what the call asks for.
+fn divide_sum(call: &DeviceCall, native: Native) {
+    if native.op != call.spec.signature.op() {
+        let (sums, length) =
+            (Region::of(&call.buffers.output), native.data_type.count(native.bytes));
+        call.reduction().divide(sums, length, call.endpoint.size());
     }
+}
+
+/// For a host's first rank, whose output has the host's result unless it is alone there.
+fn all_reduce_between_hosts(
+    call: &DeviceCall,
+    native: Native,
+    first_ranks: &Endpoint,
+) -> Result<()> {
+    let DeviceCall { endpoint, spec, buffers } = *call;
+    let is_alone = endpoint.topology().host_of(endpoint.rank()).len() == 1;
+    let input = if is_alone { &buffers.input } else { &buffers.output };
+    let buffers = &DeviceBuffers { input: input.clone(), ..buffers.clone() };
+    let signature = spec.signature.with_op(native.op.expect("an all-reduce has an operator"));
+    let call = DeviceCall { endpoint: first_ranks, spec: CallSpec { signature, ..spec }, buffers };
+    staged::run(&call, Pace::InBlocks).map_err(|error| {
+        let context = endpoint.wait_context(Some(endpoint.calls() + 1));
+        endpoint.fail(context.root_cause(None, error.in_other_group()))
+    })
 }
