@@ -3,6 +3,7 @@
 
 pub(crate) mod blocks;
 mod broadcast;
+pub(crate) mod bucket;
 mod buffer_pool;
 mod calls;
 mod checksum;

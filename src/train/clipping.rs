@@ -2,13 +2,28 @@
 
 use burn::tensor::{DType, Tensor};
 
+use super::parameters::Gradient;
 use super::precision::{cast, widen};
 use crate::communicator::Communicator;
 use crate::element::ReduceOperation::Max;
 use crate::error::Result;
 
 /// `gradients` are the same on every rank, and stay so.
-pub fn clip(comm: &Communicator, gradients: &mut [Option<Tensor<1>>], max_norm: f64) -> Result<()> {
+pub fn clip(
+    comm: &Communicator,
+    gradients: Vec<Option<Gradient>>,
+    max_norm: f64,
+) -> Result<Vec<Option<Gradient>>> {
+    let mut flat: Vec<_> = gradients.into_iter().map(|it| it.map(Gradient::into_flat)).collect();
+    clip_flat(comm, &mut flat, max_norm)?;
+    Ok(flat.into_iter().map(|it| it.map(Gradient::flat)).collect())
+}
+
+fn clip_flat(
+    comm: &Communicator,
+    gradients: &mut [Option<Tensor<1>>],
+    max_norm: f64,
+) -> Result<()> {
     let filled = gradients.iter().flatten().filter(|gradient| gradient.dims() != [0]);
     let squares = filled.map(|gradient| cast(gradient.clone(), DType::F32).square().sum());
     let Some(sum) = squares.reduce(|sum, square| square.to_device(&sum.device()) + sum) else {

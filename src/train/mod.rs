@@ -10,6 +10,7 @@
 //! | Split one layer over the ranks | [`Differentiable`] |
 
 mod agreement;
+mod averaging;
 mod buckets;
 mod clipping;
 mod differentiable;
@@ -19,6 +20,7 @@ mod graph;
 mod learner;
 mod loader;
 mod optimizer;
+mod pacing;
 mod parallel;
 mod parameters;
 mod paths;

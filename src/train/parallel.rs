@@ -8,10 +8,12 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Tensor};
 
 use super::agreement::{self, CheckSchedule};
+use super::averaging::Accumulation;
 use super::buckets::Buckets;
 use super::clipping::clip;
+use super::pacing::Pacing;
 use super::parameters::{self, Parameter};
-use super::reducer::{Accumulation, GradientReducer};
+use super::reducer::GradientReducer;
 use super::replica::{self, Ids};
 use super::roll_call::Verdict;
 use super::statistics::Statistics;
@@ -19,10 +21,7 @@ use super::step::{OpenStep, StepSetup};
 use super::{loader, random, weighting};
 use crate::communicator::Communicator;
 use crate::error::Result;
-
-/// Small enough that little is left to send when the backward pass ends, and large enough that a
-/// call's latency is negligible, on networks from 1 to 100 Gbit/s.
-const BUCKET_BYTES: usize = 2 << 20;
+use crate::tensor::bucket::BucketMemory;
 
 /// Trains one model on several ranks, each on its own part of the data, as one rank would on all
 /// of it.
@@ -52,7 +51,7 @@ const BUCKET_BYTES: usize = 2 << 20;
 /// ```
 pub struct DataParallel {
     pub(super) comm: Communicator,
-    bucket_bytes: usize,
+    bucket_bytes: Option<usize>,
     wire: Option<DType>,
     max_norm: Option<f64>,
     overlaps: Option<bool>,
@@ -62,6 +61,8 @@ pub struct DataParallel {
     pub(super) rate: f64,
     /// A random id that all ranks of this data-parallel group share.
     group: u64,
+    pacing: Pacing,
+    bucket_memory: BucketMemory,
     checks: CheckSchedule,
     setup: Option<Arc<StepSetup>>,
 }
@@ -90,7 +91,7 @@ impl DataParallel {
     pub(super) fn unaligned(comm: Communicator) -> Self {
         Self {
             comm,
-            bucket_bytes: BUCKET_BYTES,
+            bucket_bytes: None,
             wire: None,
             max_norm: None,
             overlaps: None,
@@ -98,6 +99,8 @@ impl DataParallel {
             has_stopped: false,
             rate: 0.0,
             group: 0,
+            pacing: Pacing::ON_HOST,
+            bucket_memory: BucketMemory::default(),
             checks: CheckSchedule::new(&[]),
             setup: None,
         }
@@ -106,8 +109,11 @@ impl DataParallel {
     /// Starts afresh, in the group as it is now, from the weights of rank `source`.
     pub(super) fn align<M: Module>(&mut self, model: M, source: usize, ids: Ids) -> Result<M> {
         let model = replica::copy(&self.comm, model, source, ids)?;
-        self.group = self.comm.broadcast_value(Some(&RandomState::new().hash_one(())), 0)?;
         let all = parameters::list(&model);
+        let own = (RandomState::new().hash_one(()), Pacing::of(&self.comm, &all));
+        (self.group, self.pacing) = self.comm.broadcast_value(Some(&own), 0)?;
+        // A stalled rank of an earlier group may yet write to its buckets.
+        self.bucket_memory = BucketMemory::default();
         (self.checks, self.setup) = (CheckSchedule::new(&all), None);
         self.prepare_thread(&all);
         Ok(model)
@@ -125,13 +131,15 @@ impl DataParallel {
         Self { max_norm: Some(max_norm), ..self }
     }
 
-    /// How many bytes of gradients travel in one call: 2 MiB by default. No tensor is split.
+    /// How many bytes of gradients travel in one call. The default is 2 MiB on the CPU, and 8 to
+    /// 128 MiB on GPUs, by their route. No tensor is split.
     pub fn with_bucket_bytes(self, bucket_bytes: usize) -> Self {
-        Self { bucket_bytes, setup: None, ..self }
+        Self { bucket_bytes: Some(bucket_bytes), setup: None, ..self }
     }
 
     /// Whether gradients travel while the backward pass still runs. That takes a thread, so by
-    /// default they do unless the ranks share one host and keep all its cores busy.
+    /// default they do unless the ranks keep all cores of one host busy, or average on the one GPU
+    /// that they share.
     pub fn with_overlap(self, overlaps: bool) -> Self {
         Self { overlaps: Some(overlaps), setup: None, ..self }
     }
@@ -201,8 +209,9 @@ impl DataParallel {
     pub(super) fn open(&mut self, model: &impl Module, accumulation: Accumulation) -> OpenStep {
         let setup = self.setup(model);
         self.prepare_thread(&setup.buckets.parameters);
+        let (buckets, memory) = (setup.buckets.clone(), self.bucket_memory.clone());
         let mut reducer =
-            GradientReducer::new(self.comm.clone(), setup.buckets.clone(), self.wire, accumulation);
+            GradientReducer::new(self.comm.clone(), buckets, memory, self.wire, accumulation);
         reducer.report.wants_to_stop = self.wants_to_stop.into();
         reducer.report.wants_check = self.checks.is_due().into();
         reducer.report.rate = self.rate;
@@ -224,7 +233,8 @@ impl DataParallel {
         }
         self.checks.note_change(&all);
         let statistics = Statistics::find(model, &all);
-        let buckets = Arc::new(Buckets::new(all, self.bucket_bytes));
+        let bucket_bytes = self.bucket_bytes.unwrap_or(self.pacing.bucket_bytes);
+        let buckets = Arc::new(Buckets::new(all, bucket_bytes));
         let device = model.devices().into_iter().next();
         let device =
             device.filter(|device| buckets.contents.len() > 1 && self.should_overlap(device));
@@ -237,7 +247,8 @@ impl DataParallel {
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
             let is_idle_while_waiting = self.comm.endpoint.topology().hosts().len() > 1
                 || device.clone().without_autodiff() != Device::flex();
-            self.comm.size() > 1 && (is_idle_while_waiting || cores >= 2 * self.comm.size())
+            let has_spare_core = is_idle_while_waiting || cores >= 2 * self.comm.size();
+            self.comm.size() > 1 && self.pacing.gains_by_overlap && has_spare_core
         })
     }
 
@@ -288,7 +299,7 @@ impl DataParallel {
         }
         self.checks.note_step();
         if let Some(max_norm) = self.max_norm {
-            clip(&self.comm, &mut means, max_norm)?;
+            means = clip(&self.comm, means, max_norm)?;
         }
         Ok(Some(parameters::gather(model, |at| means[at].take())))
     }

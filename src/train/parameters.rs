@@ -1,5 +1,7 @@
 //! A module's float parameters and their gradients, as flat tensors outside the autodiff graph.
 
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Shape, Tensor};
@@ -93,17 +95,38 @@ pub fn drain(model: &impl Module, gradients: GradientsParams, take: impl FnMut(u
     }
 }
 
+/// A gradient that is flat, or has its parameter's shape already. Under fusion, each reshape would
+/// be one more operation for the optimizer.
+#[derive(Clone)]
+pub struct Gradient(pub DispatchTensor);
+
+impl Gradient {
+    pub fn flat(tensor: Tensor<1>) -> Self {
+        Self(tensor.into_dispatch())
+    }
+
+    pub fn into_flat(self) -> Tensor<1> {
+        let length = self.0.shape().num_elements();
+        self.into_shape(Shape::from([length]))
+    }
+
+    fn into_shape<const D: usize>(self, shape: Shape) -> Tensor<D> {
+        if self.0.shape() == shape {
+            Tensor::from_dispatch(self.0)
+        } else {
+            Tensor::from_dispatch(Dispatch::float_reshape(self.0, shape))
+        }
+    }
+}
+
 /// The opposite of [`drain`].
-pub fn gather(
-    model: &impl Module,
-    give: impl FnMut(usize) -> Option<Tensor<1>>,
-) -> GradientsParams {
+pub fn gather(model: &impl Module, give: impl FnMut(usize) -> Option<Gradient>) -> GradientsParams {
     struct Gather<F>(usize, GradientsParams, F);
 
-    impl<F: FnMut(usize) -> Option<Tensor<1>>> ModuleVisitor for Gather<F> {
+    impl<F: FnMut(usize) -> Option<Gradient>> ModuleVisitor for Gather<F> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
             if let Some(gradient) = self.2(self.0) {
-                self.1.register::<D>(param.id, gradient.reshape(param.shape()));
+                self.1.register::<D>(param.id, gradient.into_shape(param.shape()));
             }
             self.0 += 1;
         }

@@ -3,6 +3,7 @@
 use burn::tensor::{DType, Device, Distribution, Tensor};
 
 use crate::communicator::Communicator;
+use crate::device::side_stream;
 use crate::rank::Rank;
 use crate::signature::digest;
 
@@ -16,9 +17,12 @@ pub fn diverge(comm: &Communicator, device: &Device) {
     if comm.rank() == 0 || (0..comm.rank()).any(|rank| process(rank) == process(comm.rank())) {
         return;
     }
-    let draws = Tensor::<1>::random([4], Distribution::Default, (device, DType::F32));
+    // A GPU's generator is on the host. So earlier draws need only be launched, not waited for.
+    let draw = || Tensor::<1>::random([4], Distribution::Default, (device, DType::F32));
     // A device that has failed reports that again in the step's collectives.
-    if let Ok(draws) = draws.try_into_data() {
+    if device.flush().is_ok()
+        && let Ok(draws) = side_stream().executes(|| draw().try_into_data())
+    {
         let bits = draws.iter::<f32>().map(|draw| draw.to_bits().into());
         device.seed(digest(bits.chain([comm.rank() as u64])));
     }

@@ -5,32 +5,21 @@ use std::sync::{Arc, OnceLock};
 
 use burn::tensor::{DType, Tensor};
 
+use super::averaging::{Accumulation, Contribution, Gradients};
 use super::buckets::Buckets;
+use super::parameters::{Gradient, Parameter};
 use super::precision::{cast, scale, widen};
 use super::roll_call::{Report, Tally, Verdict, roll_call};
 use crate::communicator::{Communicator, Handle};
-use crate::element::ReduceOperation::{Max, Mean};
+use crate::element::ReduceOperation::Max;
 use crate::error::Result;
 use crate::signature::digest;
-
-/// How a rank's weighted gradients are combined, before the mean over the ranks is taken.
-#[derive(Clone, Copy)]
-pub enum Accumulation {
-    /// They are divided by the ranks' mean weight, which gives the mean over all samples.
-    Mean,
-    /// They are added up, as burn-train does.
-    #[cfg(feature = "train")]
-    Sum,
-}
-
-enum Sent {
-    Done(Result<Vec<Tensor<1>>>),
-    InFlight(Handle<Vec<Tensor<1>>>),
-}
+use crate::tensor::bucket::BucketMemory;
 
 pub struct GradientReducer {
     comm: Communicator,
     buckets: Arc<Buckets>,
+    memory: BucketMemory,
     wire: Option<DType>,
     accumulation: Accumulation,
     pub report: Report,
@@ -41,9 +30,12 @@ pub struct GradientReducer {
     /// By position.
     gradients: Vec<Option<Tensor<1>>>,
     is_used: Vec<u8>,
+    /// By position. Views of a device's buckets are here before their values are.
+    means: Vec<Option<Gradient>>,
     /// How many final gradients each bucket lacks.
     missing: Vec<usize>,
-    sent: Vec<Sent>,
+    /// The first buckets, which are being averaged in the background.
+    sent: Vec<Handle<Vec<Tensor<1>>>>,
     /// Set if the user's loss function has done something that overlap does not support.
     misuse: Option<&'static str>,
     tally: Arc<OnceLock<Result<Tally>>>,
@@ -53,18 +45,25 @@ impl GradientReducer {
     pub fn new(
         comm: Communicator,
         buckets: Arc<Buckets>,
+        memory: BucketMemory,
         wire: Option<DType>,
         accumulation: Accumulation,
     ) -> Self {
         Self {
             comm,
+            memory,
             wire,
             accumulation,
-            report: Report { buckets: buckets.digest, ..Report::default() },
+            report: Report {
+                buckets: buckets.digest,
+                has_device_buckets: buckets.are_on_device.into(),
+                ..Report::default()
+            },
             unit: 0.0,
             batch: None,
             gradients: vec![None; buckets.parameters.len()],
             is_used: vec![0; buckets.parameters.len()],
+            means: vec![None; buckets.parameters.len()],
             missing: buckets.contents.iter().map(Vec::len).collect(),
             sent: Vec::new(),
             misuse: None,
@@ -110,40 +109,46 @@ impl GradientReducer {
         let bucket = self.buckets.bucket_of[position].expect("only those with a bucket are hooked");
         self.missing[bucket] -= 1;
         while self.missing.get(self.sent.len()) == Some(&0) {
-            let job = self.next_bucket();
-            self.sent.push(Sent::InFlight(self.comm.start(job)));
+            self.send_next_bucket();
         }
     }
 
-    /// Takes the next bucket's gradients, and returns the work of averaging them.
-    fn next_bucket(&mut self) -> impl FnOnce(&Communicator) -> Result<Vec<Tensor<1>>> + use<> {
-        let (buckets, index, wire) = (self.buckets.clone(), self.sent.len(), self.wire);
-        let own: Vec<_> =
-            buckets.contents[index].iter().map(|&at| self.gradients[at].take()).collect();
-        let (roll_call, unit, accumulation) = (self.roll_call(), self.unit, self.accumulation);
-        move |comm| {
-            let tally = roll_call(comm)?;
-            if tally.verdict != Verdict::Step {
-                return Ok(Vec::new());
-            }
-            let divisor = match accumulation {
-                Accumulation::Mean => tally.mean_weight,
-                #[cfg(feature = "train")]
-                Accumulation::Sum => 1.0,
-            };
-            let factor = unit / divisor;
-            let is_own_mean = tally.is_even && divisor == tally.mean_weight;
-            let parameters = || buckets.contents[index].iter().map(|&at| &buckets.parameters[at]);
-            let terms = own.into_iter().zip(parameters()).map(|(gradient, parameter)| {
-                let dtype = on_wire(parameter.dtype, wire, is_own_mean);
-                match gradient {
-                    Some(gradient) => cast(scale(gradient, factor), dtype),
-                    None => Tensor::zeros([parameter.length()], (&parameter.device, dtype)),
-                }
-            });
-            let means = comm.all_reduce_many(terms.collect(), Mean)?;
-            Ok(means.into_iter().zip(parameters()).map(|(mean, it)| cast(mean, it.dtype)).collect())
+    fn send_next_bucket(&mut self) {
+        let (mut contribution, roll_call) = (self.take_bucket(self.sent.len()), self.roll_call());
+        if let Gradients::Packed(bucket) = &mut contribution.gradients {
+            bucket.detach();
         }
+        self.sent.push(self.comm.start(move |comm| match roll_call(comm)? {
+            tally if tally.verdict == Verdict::Step => contribution.average(comm, tally),
+            _ => Ok(Vec::new()),
+        }));
+    }
+
+    fn take_bucket(&mut self, number: usize) -> Contribution {
+        let (parameters, positions) = (&self.buckets.parameters, &self.buckets.contents[number]);
+        let zeros = |it: &Parameter| Tensor::zeros([it.length()], (&it.device, it.dtype));
+        let own = positions.iter().map(|&at| (&parameters[at], self.gradients[at].take()));
+        let (gradients, weight) = if self.buckets.are_on_device {
+            // The others' weights may not be known yet. The mean over this rank's samples fits the
+            // parameters' type, and usually needs no more scaling.
+            let to_mean = self.unit / self.report.weight;
+            let own = own.map(|(parameter, gradient)| match gradient {
+                Some(sum) => {
+                    cast(scale(sum, to_mean), parameter.dtype).to_device(&parameter.device)
+                }
+                None => zeros(parameter),
+            });
+            let bucket = self.memory.pack(&self.comm, number, own.collect());
+            for (index, &at) in positions.iter().enumerate() {
+                self.means[at] = Some(Gradient(bucket.view(index, &parameters[at].shape)));
+            }
+            (Gradients::Packed(bucket.into()), self.report.weight)
+        } else {
+            let own = own.map(|(parameter, gradient)| gradient.unwrap_or_else(|| zeros(parameter)));
+            (Gradients::Apart(own.collect()), self.unit)
+        };
+        let dtype = parameters[positions[0]].dtype;
+        Contribution { gradients, weight, dtype, wire: self.wire, accumulation: self.accumulation }
     }
 
     /// Returns a job that makes the roll call. Only the first such job to run communicates.
@@ -153,48 +158,42 @@ impl GradientReducer {
     }
 
     /// Returns the mean gradient at each position that any rank has used.
-    pub fn finish(&mut self) -> Result<(Tally, Vec<Option<Tensor<1>>>)> {
-        // Wait for the background buckets first: they may be making the roll call, and a call here
-        // would queue behind them.
-        if let Some(Sent::InFlight(_)) = self.sent.first() {
-            self.sent = self.sent.drain(..).map(|sent| Sent::Done(sent.wait())).collect();
-        }
+    pub fn finish(&mut self) -> Result<(Tally, Vec<Option<Gradient>>)> {
         if let Some(misuse) = self.misuse {
             return Err(self.comm.endpoint.invalid(misuse));
         }
+        let means = if self.sent.is_empty() { self.average_now() } else { self.await_sent() }?;
         let tally = self.roll_call()(&self.comm)?;
-        while self.sent.len() < self.missing.len() {
-            let means = self.next_bucket()(&self.comm);
-            self.sent.push(Sent::Done(means));
+        if tally.verdict != Verdict::Step {
+            return Ok((tally, Vec::new()));
         }
-        for (contents, sent) in self.buckets.contents.iter().zip(self.sent.drain(..)) {
-            for (&at, mean) in contents.iter().zip(sent.wait()?) {
-                self.gradients[at] = Some(mean);
+        for (positions, means) in self.buckets.contents.iter().zip(means) {
+            for (&at, mean) in positions.iter().zip(means) {
+                self.means[at] = Some(Gradient::flat(mean));
             }
         }
-        if tally.verdict == Verdict::Step {
-            self.comm.all_reduce(&mut self.is_used, Max)?;
-        }
-        let means = self.gradients.drain(..).zip(&self.is_used);
+        self.comm.all_reduce(&mut self.is_used, Max)?;
+        let means = self.means.drain(..).zip(&self.is_used);
         Ok((tally, means.map(|(mean, &used)| mean.filter(|_| used > 0)).collect()))
     }
-}
 
-/// The type in which gradients of `dtype` travel. `is_own_mean` says that each rank sends the plain
-/// mean over its own samples.
-fn on_wire(dtype: DType, narrower: Option<DType>, is_own_mean: bool) -> DType {
-    match dtype {
-        // Any other term may overflow `f16`, even where the result does not.
-        DType::F16 if !is_own_mean => DType::F32,
-        _ => narrower.filter(|narrower| narrower.size() < dtype.size()).unwrap_or(dtype),
-    }
-}
-
-impl Sent {
-    fn wait(self) -> Result<Vec<Tensor<1>>> {
-        match self {
-            Self::Done(means) => means,
-            Self::InFlight(handle) => handle.wait(),
+    /// Averages all buckets on this thread.
+    fn average_now(&mut self) -> Result<Vec<Vec<Tensor<1>>>> {
+        let tally = self.roll_call()(&self.comm)?;
+        if tally.verdict != Verdict::Step {
+            return Ok(Vec::new());
         }
+        // All are packed before the first call waits for the device.
+        let all: Vec<_> = (0..self.missing.len()).map(|number| self.take_bucket(number)).collect();
+        all.into_iter().map(|contribution| contribution.average(&self.comm, tally)).collect()
+    }
+
+    /// Sends the remaining buckets after those in the background, and waits for all.
+    fn await_sent(&mut self) -> Result<Vec<Vec<Tensor<1>>>> {
+        while self.sent.len() < self.missing.len() {
+            self.send_next_bucket();
+        }
+        let outcomes: Vec<_> = self.sent.drain(..).map(Handle::wait).collect();
+        outcomes.into_iter().collect()
     }
 }

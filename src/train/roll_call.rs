@@ -23,6 +23,7 @@ pub struct Report {
     pub wants_check: u64,
     /// Whether other ranks' gradients have flowed into its own, with weights unknown.
     pub is_unweighted: u64,
+    pub has_device_buckets: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +43,8 @@ pub struct Tally {
     /// Whether all ranks have that weight.
     pub is_even: bool,
     pub wants_check: bool,
+    /// Whether any rank has them.
+    pub has_device_buckets: bool,
 }
 
 pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
@@ -70,6 +73,7 @@ pub fn roll_call(comm: &Communicator, own: Report) -> Result<Tally> {
         mean_weight: total / comm.size() as f64,
         is_even: all.iter().all(|report| report.weight == own.weight),
         wants_check: all.iter().any(|report| report.wants_check != 0),
+        has_device_buckets: all.iter().any(|report| report.has_device_buckets != 0),
     })
 }
 

@@ -1,10 +1,11 @@
-//! The N-to-M reduce, the packing of buckets and a checksum, for every CubeCL runtime.
+//! The N-to-M reduce, the packing and scaling of buckets and a checksum, for every CubeCL runtime.
 //!
 //! Launches go to the caller's stream, and nothing here waits for the device.
 
 mod checksum;
 mod pack;
 mod reduce;
+mod scale;
 
 use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
 use cubecl::prelude::*;
@@ -13,6 +14,7 @@ use cubecl::server::Handle;
 pub(crate) use self::checksum::partial_checksums;
 pub(crate) use self::pack::{PackDirection, follow, pack};
 pub(crate) use self::reduce::{ReduceKernel, Sources};
+pub(crate) use self::scale::scale;
 use crate::element::DataType;
 
 /// A place in device memory.

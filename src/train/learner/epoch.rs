@@ -16,7 +16,7 @@ use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
 use crate::group::values;
 use crate::signature::{Purpose, Signature};
-use crate::train::reducer::Accumulation;
+use crate::train::averaging::Accumulation;
 use crate::train::step::OpenStep;
 use crate::train::weighting;
 

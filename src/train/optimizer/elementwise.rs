@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::optim::{self, ModuleOptimizer};
 use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
 
-use crate::train::parameters::{self, Parameter};
+use crate::train::parameters::{self, Gradient, Parameter};
 
 /// The configuration of an optimizer that updates each element from its own history alone, so that
 /// a share of a tensor comes out as it would within the whole. LAMB, Muon and Adafactor do not.
@@ -113,7 +113,7 @@ fn updates(
 
     let mut updates = vec![Vec::new(); positions.len()];
     for (step, magnitude) in MAGNITUDES.into_iter().enumerate() {
-        let gradient = pattern(step + 1, magnitude);
+        let gradient = Gradient::flat(pattern(step + 1, magnitude));
         let gradients = parameters::gather(&stand_in, |at| is_tried(at).then(|| gradient.clone()));
         let moved = parameters::values(&optimizer.step(1.0, stand_in.clone(), gradients), is_tried);
         for (updates, moved) in updates.iter_mut().zip(moved.into_iter().flatten()) {

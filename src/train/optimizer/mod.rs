@@ -14,7 +14,7 @@ use burn::tensor::{Bytes, Tensor};
 
 pub use self::elementwise::Elementwise;
 use self::guard::{Update, UpdateGuard};
-use super::parameters::{self, Parameter};
+use super::parameters::{self, Gradient, Parameter};
 use super::{paths, records};
 use crate::communicator::Communicator;
 use crate::error::{CollectiveError, Result};
@@ -92,7 +92,7 @@ impl ShardedOptimizer {
             Some((weights[at].take()?.slice(own(at)), all[at].shape_of_part(own(at).len())))
         });
         let gradients = parameters::gather(&shares, |at| {
-            Some(whole[at].take().filter(|_| is_own(at))?.slice(own(at)))
+            Some(Gradient::flat(whole[at].take().filter(|_| is_own(at))?.slice(own(at))))
         });
         let shares = parameters::values(&self.shares.step(rate, shares, gradients), is_own);
 

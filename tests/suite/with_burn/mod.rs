@@ -1,6 +1,7 @@
 //! The tests that need Burn. A file named like one in the parent folder has its cases on tensors.
 
 mod backend;
+mod buckets;
 #[cfg(all(feature = "cli", unix))]
 mod cli;
 mod devices;

@@ -4,7 +4,7 @@ use burn::module::{Lora, Module, ModuleMapper, Param};
 use burn::nn::{Linear, LinearConfig};
 use burn::tensor::{DType, Tensor, TensorData};
 
-use super::program::Program;
+use super::program::{Clipping, Program};
 use crate::with_burn::backend::{backend, device};
 use crate::with_burn::models::{FEATURES, rows};
 
@@ -20,6 +20,8 @@ pub struct Model {
     unused: Linear,
     empty: Option<Param<Tensor<2>>>,
     half: Option<Param<Tensor<1>>>,
+    /// Makes a GPU's bucket too large to be staged where there is another route.
+    wide: Option<Param<Tensor<1>>>,
     head: Linear,
 }
 
@@ -37,6 +39,9 @@ impl Model {
             empty: (program.has_empty_parameter)
                 .then(|| Param::from_tensor(Tensor::zeros([0, WIDTH], &device))),
             half: program.half_parameter.map(zeros),
+            // It would dominate the norm of all gradients, and so hide the others.
+            wide: (backend() != "cpu" && program.clipping != Clipping::WholeNorm)
+                .then(|| Param::from_tensor(Tensor::zeros([70_001], &device))),
             head: linear(WIDTH, 1),
         };
         let mut model = model.map(&mut Fill::new(salt, ""));
@@ -74,7 +79,10 @@ impl Model {
         let hidden = keep_busy(self.second.forward(hidden).tanh());
         let classes: Vec<_> = samples.iter().map(|&it| (it / 8 % 4) as f32 / 2.0 - 0.5).collect();
         let classes = Tensor::<1>::from_data(&classes[..], &device).unsqueeze_dim(1);
-        let mut sum = (self.head.forward(hidden.clone()) - classes).square().sum();
+        let mut sum = (self.head.forward(hidden.clone()) - classes.clone()).square().sum();
+        if let Some(wide) = &self.wide {
+            sum = sum + (wide.val() - wide.val().detach()).sum() * classes.sum();
+        }
         for at in (0..samples.len()).filter(|&at| samples[at].is_multiple_of(7)) {
             sum = sum + self.rare.forward(hidden.clone().narrow(0, at, 1)).square().sum();
         }
