@@ -57,12 +57,30 @@ impl Communicator {
         self.endpoint.size()
     }
 
-    /// This rank's number among those on its machine, from 0: the usual way to pick a device.
+    /// This rank's number among this group's ranks on its machine, or in its container, from 0.
+    /// Each new group counts anew, so pick a device by [`device_slot`](Self::device_slot).
     pub fn local_rank(&self) -> usize {
         let machine = |rank| self.endpoint.topology().location(rank).machine;
         Rank::all(self.rank())
             .filter(|&rank| machine(rank) == machine(self.endpoint.rank()))
             .count()
+    }
+
+    /// Which device this rank should use, modulo the number that it sees.
+    ///
+    /// The ranks that see the same GPUs have different slots, counted from 0, whatever containers
+    /// they are in. A rank keeps its slot through [`split`](Self::split), [`shrink`](Self::shrink) and
+    /// [`admit`](Self::admit). One that [joins](Self::join) gets the slot that it had before its
+    /// restart, or else the lowest that is free.
+    ///
+    /// ```
+    /// # let comm = burn_ccl::Communicator::from_env()?;
+    /// # let gpu_count = 4;
+    /// let gpu = comm.device_slot() % gpu_count;
+    /// # Ok::<(), burn_ccl::CollectiveError>(())
+    /// ```
+    pub fn device_slot(&self) -> usize {
+        self.endpoint.group().device_slot(self.endpoint.rank())
     }
 
     /// How many times the job has re-formed before this group: 0 for its first.

@@ -18,7 +18,7 @@ use super::stream::SecureStream;
 use super::tcp_state::check_answers;
 
 /// The last byte is the version of every protocol and of the shared-memory layout.
-const MAGIC: [u8; 8] = *b"burnccl\x04";
+const MAGIC: [u8; 8] = *b"burnccl\x05";
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// A public key and a tag.
 const MESSAGE: usize = 48;

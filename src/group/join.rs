@@ -5,14 +5,16 @@ use std::sync::Arc;
 use super::form::{Draft, MemoryOffer, local_ranks};
 use super::hooks;
 use super::network::{Admission, Deadline, Membership, Rendezvous};
-use super::protocol::{JoinKind, JoinRequest, Member, NodeId, NodeInfo, ProcessId, Roster};
+use super::protocol::{
+    DeviceSlot, JoinKind, JoinRequest, Member, NodeId, NodeInfo, ProcessId, Roster,
+};
 use super::shrink::start_or_replace;
 use super::state::{Job, LocalRank};
 use crate::config::{CollectiveConfig, Placement, Settings};
 use crate::error::{CollectiveError, Result};
 use crate::global::secret::random_id;
 use crate::health::{JobRanks, Waits};
-use crate::local::{HostId, usable_cores};
+use crate::local::{HostId, VisibleGpus, usable_cores};
 
 /// Forms a job's first group, with a rank for each of these peer `ids`. `interruption` ends the
 /// wait for other processes, with the error that it returns.
@@ -56,9 +58,8 @@ pub(crate) fn status(config: &CollectiveConfig) -> Result<String> {
 
 fn alone(ids: Vec<u64>) -> Result<Draft> {
     let node = NodeId(random_id()?);
-    let members = Roster::count_off(vec![Member::new(node, ids, None)]);
-    let roster =
-        Roster { id: node.0, predecessor: None, generation: 0, is_subgroup: false, members };
+    let slots = (0..).map(DeviceSlot).take(ids.len()).collect();
+    let roster = Roster::first(node.0, vec![Member { slots, ..Member::new(node, ids, None) }]);
     let job = Job { membership: None, waits: Arc::new(Waits::new(node.0)), clock_offset: 0 };
     Ok(Draft::local(job, Arc::new(roster), JobRanks::default()))
 }
@@ -75,10 +76,12 @@ pub(super) fn join(
         let info = NodeInfo {
             id: NodeId(random_id()?),
             process: ProcessId::own()?,
+            launcher_rank: node,
             address,
             host_id: HostId::of_this_process(),
             label: settings.host.clone(),
             cores: usable_cores(),
+            gpus: VisibleGpus::of_this_process(),
             connections: settings.connections,
         };
         Ok(JoinRequest {

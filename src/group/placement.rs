@@ -17,7 +17,7 @@ type Node<'a> = (&'a Member, &'a NodeInfo);
 pub struct NodeMap {
     /// The first node that it could share memory with.
     pub hosts: Vec<usize>,
-    /// The first node that has the same devices. A container has its own.
+    /// The first node of the same machine, where a container counts as one.
     machines: Vec<usize>,
     /// How many whole cores each rank of its machine has.
     cores: Vec<usize>,

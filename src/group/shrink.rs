@@ -76,7 +76,8 @@ fn form_successor(group: &Group, ids: &[u64], admits: bool) -> Result<Vec<LocalR
             predecessor: Some(old.id),
             generation: old.generation + 1,
             is_subgroup: old.is_subgroup,
-            members: Roster::count_off(vec![Member::new(old.members[0].node, ids.into(), None)]),
+            members: Roster::count_off(vec![old.members[0].survivor(ids, None)]),
+            departed: Vec::new(),
         };
         let job_ranks = carry_over(&group.health.job_ranks, old, &roster);
         return Draft::local(job, Arc::new(roster), job_ranks)

@@ -105,9 +105,17 @@ fn roster(parent: &Group, id: u64, ranks: &[Rank], offers: &[Option<FileHandle>]
             members.entry(process).or_insert_with(|| Member::new(node, Vec::new(), memory));
         member.ranks.push(new_rank);
         member.ids.push(new_rank.0.into());
+        member.slots.push(parent.roster.members[process].slot_of(old_rank));
     }
     let members = members.into_values().collect();
-    Roster { id, predecessor: None, generation: 0, is_subgroup: true, members }
+    Roster {
+        id,
+        predecessor: None,
+        generation: 0,
+        is_subgroup: true,
+        members,
+        departed: Vec::new(),
+    }
 }
 
 /// Where this process's ranks of one subgroup meet. Whichever comes first does each step for all.

@@ -81,6 +81,11 @@ impl Group {
         self.job.membership.as_ref().is_some_and(|membership| !membership.is_on_loopback)
     }
 
+    pub fn device_slot(&self, rank: Rank) -> usize {
+        let process = self.topology.location(rank).process;
+        self.roster.members[process].slot_of(rank).0 as usize
+    }
+
     pub(super) fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.host.iter().chain([&self.threads])
     }

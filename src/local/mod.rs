@@ -3,7 +3,9 @@
 mod allocation;
 mod delivery;
 mod event_count;
+mod gpus;
 mod heap;
+mod host_id;
 mod link;
 mod memory;
 #[cfg(test)]
@@ -22,9 +24,11 @@ mod tests;
 #[cfg(feature = "gpu")]
 pub(crate) use self::link::SMALLEST_UNCOPIED;
 pub(crate) use allocation::Allocation;
+pub(crate) use gpus::VisibleGpus;
+pub(crate) use host_id::HostId;
 pub(crate) use link::LocalLink;
 pub(crate) use segment::Segment;
-pub(crate) use system::{HostId, MemoryFile, has_exited, is_exiting, usable_cores};
+pub(crate) use system::{MemoryFile, has_exited, is_exiting, usable_cores};
 
 /// How another process of the same user opens a [`MemoryFile`].
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]

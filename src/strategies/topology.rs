@@ -4,7 +4,7 @@ use crate::rank::Rank;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Location {
-    /// Equal for ranks that see the same devices, even if they do not share memory.
+    /// Equal for ranks of one machine or container, even if they do not share memory.
     pub machine: usize,
     /// Equal for ranks that share memory.
     pub host: usize,

@@ -28,7 +28,8 @@ impl<const D: usize, K: Basic> Buffer for Tensor<D, K> {
 /// With the feature `burn`.
 impl Communicator {
     /// This rank's device of the backend `name`: `cpu`, or the name of a GPU feature such as `cuda`.
-    /// The ranks of a machine take its devices in turn; `cuda:1` asks for one in particular.
+    /// The ranks of a machine take its devices in turn, by their [slots](Self::device_slot); `cuda:1`
+    /// asks for one in particular.
     ///
     /// ```
     /// # let comm = burn_ccl::Communicator::from_env()?;
@@ -36,7 +37,7 @@ impl Communicator {
     /// # Ok::<(), burn_ccl::CollectiveError>(())
     /// ```
     pub fn device(&self, name: &str) -> Result<Device> {
-        devices::pick(name, self.local_rank())
+        devices::pick(name, self.device_slot())
     }
 
     /// All-reduces many tensors in one call, for about the cost of one of their total size. They

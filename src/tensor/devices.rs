@@ -40,8 +40,8 @@ fn adapters(
     }
 }
 
-/// The device that `name` asks for, or else the one whose turn `local_rank` is.
-pub fn pick(name: &str, local_rank: usize) -> Result<Device> {
+/// The device that `name` asks for, or else the one whose turn `slot` is.
+pub fn pick(name: &str, slot: usize) -> Result<Device> {
     let refuse =
         |why: String| CollectiveError::Config(format!("there is no device `{name}`: {why}"));
     let (backend, index) = name.split_once(':').map_or((name, None), |(a, b)| (a, Some(b)));
@@ -54,7 +54,7 @@ pub fn pick(name: &str, local_rank: usize) -> Result<Device> {
     // wgpu can fail to open a device while another thread lists them.
     static LISTS: Mutex<BTreeMap<&str, Vec<Device>>> = Mutex::new(BTreeMap::new());
     let devices = LISTS.lock().entry(backend).or_insert_with(list).clone();
-    let index = index.map_or(local_rank.checked_rem(devices.len()), |index| index.parse().ok());
+    let index = index.map_or(slot.checked_rem(devices.len()), |index| index.parse().ok());
     let device = index.and_then(|index| devices.get(index)).cloned();
     device.ok_or_else(|| refuse(format!("this machine has {} of that kind", devices.len())))
 }

@@ -7,6 +7,7 @@ mod cli;
 mod commands;
 #[cfg(all(feature = "cli", target_os = "linux"))]
 mod cycles;
+mod device_slots;
 mod errors;
 mod failures;
 mod harness;

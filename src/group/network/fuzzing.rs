@@ -102,7 +102,7 @@ fn noise_is_refused_without_a_panic() {
     let mut rng = rand_pcg::Pcg64Mcg::seed_from_u64(1);
     for length in 0..200 {
         let noise = Vec::from_iter((0..length).map(|_| rng.random_range(0..4_u8)));
-        handshake(&[&b"burnccl\x04"[..length.min(8)], &noise].concat());
+        handshake(&[&b"burnccl\x05"[..length.min(8)], &noise].concat());
         frame(&noise);
     }
 }

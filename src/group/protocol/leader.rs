@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use super::machine::{Limits, Time};
 use super::mesh::Mesh;
-use super::roster::{Member, NodeId, Roster};
+use super::roster::{NodeId, Roster};
+use super::slots;
 use super::wire::{Applicant, Candidacy, ElectionMessage, Fact, Message, Promise, Term};
 use crate::error::CollectiveError;
 use crate::rank::MAX_RANKS;
@@ -248,12 +249,13 @@ fn without_cuts(mut candidates: Vec<(NodeId, &Candidacy)>) -> Vec<(NodeId, &Cand
 fn successor(term: Term, candidates: Vec<(NodeId, &Candidacy)>, voters: &Electorate) -> Roster {
     let old = voters.roster;
     let admits = candidates.iter().any(|(_, candidacy)| candidacy.admits);
-    let survivor = |(node, it): (NodeId, &Candidacy)| Member::new(node, it.ids.clone(), it.memory);
-    let mut members: Vec<_> = candidates.into_iter().map(survivor).collect();
+    let survivor =
+        |(node, it): (NodeId, &Candidacy)| Some(old.member(node)?.survivor(&it.ids, it.memory));
+    let mut members: Vec<_> = candidates.into_iter().filter_map(survivor).collect();
 
     let is_wanted = |it: &&Applicant| !old.is_subgroup && (admits || it.member.is_server());
     let mut applicants: Vec<_> = voters.applicants.iter().filter(is_wanted).collect();
-    applicants.sort_by_key(|applicant| (applicant.member.is_server(), applicant.launcher_rank));
+    applicants.sort_by_key(|it| (it.member.is_server(), it.info.launcher_rank));
     let mut size: usize = members.iter().map(|member| member.ids.len()).sum();
     for Applicant { member, .. } in applicants {
         if size + member.ids.len() <= MAX_RANKS {
@@ -261,11 +263,14 @@ fn successor(term: Term, candidates: Vec<(NodeId, &Candidacy)>, voters: &Elector
             members.push(member.clone());
         }
     }
+    let info = |node| voters.mesh.info(node).map(Arc::as_ref);
+    slots::assign(&mut members, &old.departed, info);
     Roster {
         id: digest([old.id, term.round, term.leader.0]),
         predecessor: Some(old.id),
         generation: old.generation.saturating_add(1),
         is_subgroup: old.is_subgroup,
+        departed: slots::departed(old, &members, info),
         members: Roster::count_off(members),
     }
 }

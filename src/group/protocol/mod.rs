@@ -8,6 +8,7 @@
 //! | [`coordinator`], [`meeting`], [`running_job`] | The orchestrator: all its jobs, one that gathers, one that runs |
 //! | [`node`], [`joining`], [`group_state`] | A process: all of it, before its first group, in each group |
 //! | [`election`], [`leader`] | Which group takes the place of one that has failed |
+//! | [`slots`] | Which device each rank of a roster takes |
 
 mod coordinator;
 mod election;
@@ -22,6 +23,7 @@ mod roster;
 mod running_job;
 #[cfg(test)]
 mod simulation;
+mod slots;
 mod wire;
 
 pub(super) use coordinator::{Coordinator, REFUSAL_PERIOD};
@@ -30,6 +32,6 @@ pub(super) use joining::JoinFailure;
 pub(super) use machine::{Action, Closure, ConnectionId, Event, Limits, Machine, Time};
 pub(super) use node::Node;
 pub(crate) use roster::GroupId;
-pub(super) use roster::{Member, NodeId, NodeInfo, ProcessId, Roster};
+pub(super) use roster::{DeviceSlot, Member, NodeId, NodeInfo, ProcessId, Roster};
 pub(crate) use wire::JoinKind;
 pub(super) use wire::{Candidacy, JoinRequest, Message};

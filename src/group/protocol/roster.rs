@@ -1,13 +1,13 @@
 //! Who is in a group, and where each process is.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::global::secret::random;
-use crate::local::{FileHandle, HostId};
+use crate::local::{FileHandle, HostId, VisibleGpus};
 use crate::rank::{MAX_RANKS, Rank};
 
 pub(crate) type GroupId = u64;
@@ -25,6 +25,8 @@ impl NodeId {
 pub struct NodeInfo {
     pub id: NodeId,
     pub process: ProcessId,
+    /// The number that the process was launched with.
+    pub launcher_rank: Option<usize>,
     /// For control and data connections.
     pub address: SocketAddr,
     pub host_id: Option<HostId>,
@@ -32,8 +34,41 @@ pub struct NodeInfo {
     pub label: String,
     /// The cores that the node may run on, one bit each.
     pub cores: Vec<u64>,
+    pub gpus: VisibleGpus,
     /// How many connections a pair should have, if the node was told.
     pub connections: Option<usize>,
+}
+
+/// Equal for the nodes of one kernel, whatever containers they are in.
+#[derive(PartialEq, Eq, Hash)]
+pub enum MachineId<'a> {
+    Kernel { boot_id: &'a str, label: &'a str },
+    Address { ip: IpAddr, label: &'a str },
+}
+
+impl NodeInfo {
+    pub fn machine(&self) -> MachineId<'_> {
+        let label = &self.label;
+        match &self.host_id {
+            Some(host_id) => MachineId::Kernel { boot_id: &host_id.machine, label },
+            None => MachineId::Address { ip: self.address.ip(), label },
+        }
+    }
+
+    #[cfg(test)]
+    pub fn described(id: NodeId, host_id: HostId) -> Self {
+        Self {
+            id,
+            process: ProcessId { pid: 1, nonce: id.0 },
+            launcher_rank: None,
+            address: ([127, 0, 0, 1], 1).into(),
+            host_id: Some(host_id),
+            label: String::new(),
+            cores: Vec::new(),
+            gpus: VisibleGpus::default(),
+            connections: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,6 +86,10 @@ impl ProcessId {
     }
 }
 
+/// A rank's turn at the devices that it sees. See [`slots`](super::slots).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DeviceSlot(pub u32);
+
 /// One node's part in a group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
@@ -59,14 +98,27 @@ pub struct Member {
     pub ranks: Vec<Rank>,
     /// The peer id of each rank. Empty for a server.
     pub ids: Vec<u64>,
+    /// One for each of `ids`.
+    pub slots: Vec<DeviceSlot>,
     /// The file that the node offers its host, if it can share memory.
     pub memory: Option<FileHandle>,
 }
 
 impl Member {
-    /// Its ranks are left to [`Roster::count_off`].
+    /// Its ranks are left to [`Roster::count_off`], and its slots to [`slots`](super::slots).
     pub fn new(node: NodeId, ids: Vec<u64>, memory: Option<FileHandle>) -> Self {
-        Self { node, ranks: Vec::new(), ids, memory }
+        Self { node, ranks: Vec::new(), ids, slots: Vec::new(), memory }
+    }
+
+    /// The same node in the next group, with those of its ranks that have these `ids`.
+    pub fn survivor(&self, ids: &[u64], memory: Option<FileHandle>) -> Self {
+        let slots = self.ids.iter().zip(&self.slots).filter(|(id, _)| ids.contains(id));
+        let slots = slots.map(|(_, &slot)| slot).collect();
+        Self { slots, ..Self::new(self.node, ids.into(), memory) }
+    }
+
+    pub fn slot_of(&self, rank: Rank) -> DeviceSlot {
+        self.slots[self.ranks.binary_search(&rank).expect("the rank is of this node")]
     }
 
     pub fn is_server(&self) -> bool {
@@ -84,9 +136,17 @@ pub struct Roster {
     pub is_subgroup: bool,
     /// The servers come last.
     pub members: Vec<Member>,
+    /// Members of earlier groups, which get their slots back if they are restarted.
+    pub departed: Vec<Member>,
 }
 
 impl Roster {
+    /// A job's first group, which counts off its `members`.
+    pub fn first(id: GroupId, members: Vec<Member>) -> Self {
+        let (members, departed) = (Self::count_off(members), Vec::new());
+        Self { id, predecessor: None, generation: 0, is_subgroup: false, members, departed }
+    }
+
     /// Numbers the ranks, member by member.
     pub fn count_off(mut members: Vec<Member>) -> Vec<Member> {
         let mut next = (0..).map(Rank);
@@ -123,6 +183,7 @@ impl Roster {
             && self.members.len() <= 2 * MAX_RANKS
             && ranks.into_iter().zip(0..).all(|(rank, at)| rank.0 == at)
             && workers.iter().all(|it| it.ids.len() == it.ranks.len() && it.ranks.is_sorted())
+            && workers.iter().all(|it| it.slots.len() == it.ranks.len())
             && servers.into_iter().all(|(it, rank)| it.is_server() && it.ranks == [Rank(rank)])
     }
 }

@@ -8,6 +8,7 @@ use super::machine::{Action, ConnectionId, Time};
 use super::meeting::claimed_twice;
 use super::mesh::Mesh;
 use super::roster::{GroupId, NodeId, ProcessId, Roster};
+use super::slots;
 use super::wire::{Fact, JoinKind, JoinRequest, Message, Term, Welcome};
 use crate::error::CollectiveError;
 use crate::health::Activity;
@@ -32,8 +33,10 @@ impl RunningJob {
     /// The `founders` have yet to be [let in](Self::welcome).
     pub fn new(id: GroupId, founders: &[(ConnectionId, JoinRequest)], now: Time) -> Self {
         let applicants: Vec<_> = founders.iter().map(|(_, request)| request.applicant()).collect();
-        let members = Roster::count_off(applicants.iter().map(|it| it.member.clone()).collect());
-        let roster = Roster { id, predecessor: None, generation: 0, is_subgroup: false, members };
+        let infos = BTreeMap::from_iter(applicants.iter().map(|it| (it.info.id, &*it.info)));
+        let mut members: Vec<_> = applicants.iter().map(|it| it.member.clone()).collect();
+        slots::assign(&mut members, &[], |node| infos.get(&node).copied());
+        let roster = Roster::first(id, members);
         let (roster, mut mesh) = (Arc::new(roster), Mesh::new(NodeId::ORCHESTRATOR, now));
         mesh.enter(id);
         applicants.into_iter().for_each(|it| mesh.broadcast(Fact::Applied(it)));

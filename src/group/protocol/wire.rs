@@ -90,7 +90,6 @@ impl JoinRequest {
         Applicant {
             member: Member::new(self.info.id, self.ids.clone(), self.memory),
             info: Arc::new(self.info.clone()),
-            launcher_rank: self.node,
         }
     }
 }
@@ -111,7 +110,6 @@ pub struct Welcome {
 pub struct Applicant {
     pub member: Member,
     pub info: Arc<NodeInfo>,
-    pub launcher_rank: Option<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
-//! What Linux offers for sharing memory between processes.
+//! What Linux offers for sharing memory between processes, and says of their machine.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,33 +10,25 @@ use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{Access, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Pid, PidfdFlags, Resource};
 use rustix::thread::futex;
 
-use super::FileHandle;
-
-/// Identifies the machine, and the namespaces and user within which processes can share memory.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) struct HostId {
-    pub machine: String,
-    scope: (u64, u64, u32),
-}
+use super::{FileHandle, HostId};
 
 impl HostId {
-    #[cfg(test)]
-    pub fn named(machine: String) -> Self {
-        Self { machine, scope: (0, 0, 0) }
-    }
-
-    /// Host names will not do: containers may share one, and one machine may have several.
     pub fn of_this_process() -> Option<Self> {
-        let namespace = |kind| Some(fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino());
         Some(Self {
             machine: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?,
-            scope: (namespace("net")?, namespace("pid")?, rustix::process::geteuid().as_raw()),
+            net_namespace: namespace("net").ok()?,
+            pid_namespace: namespace("pid").ok()?,
+            user: rustix::process::geteuid().as_raw(),
         })
     }
+}
+
+fn namespace(kind: &str) -> io::Result<u64> {
+    Ok(fs::metadata(format!("/proc/self/ns/{kind}"))?.ino())
 }
 
 /// A sparse file in memory (a memfd). It has no name, so it is freed once nobody has it open or
@@ -142,6 +135,22 @@ pub(super) fn wait(word: &AtomicU32, value: u32, limit: Duration) {
 
 pub(super) fn wake_all(word: &AtomicU32) {
     let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}
+
+/// The device numbers of the GPUs that this process may open. A container is given only the files of
+/// its own. Slurm denies the others by a cgroup, which `access` obeys without waking a GPU.
+pub(super) fn gpu_files() -> BTreeSet<u64> {
+    let numbered = |folder: &str, prefix: &'static str| {
+        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(move |entry| {
+            entry.file_name().to_str()?.strip_prefix(prefix)?.parse::<u32>().ok()?;
+            Some(entry.path())
+        })
+    };
+    numbered("/dev", "nvidia")
+        .chain(numbered("/dev/dri", "renderD"))
+        .filter(|path| rustix::fs::access(path, Access::READ_OK | Access::WRITE_OK).is_ok())
+        .filter_map(|path| Some(fs::metadata(path).ok()?.rdev()))
+        .collect()
 }
 
 /// The cores that this thread may run on, one bit each.

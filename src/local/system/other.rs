@@ -1,5 +1,6 @@
 //! Other systems share memory between threads only. Their processes use TCP.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -7,21 +8,9 @@ use std::time::{Duration, Instant};
 use memmap2::MmapRaw;
 use parking_lot_core::{DEFAULT_PARK_TOKEN, DEFAULT_UNPARK_TOKEN};
 
-use super::FileHandle;
-
-/// Has Linux's fields, since a group may mix systems.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) struct HostId {
-    pub machine: String,
-    scope: (u64, u64, u32),
-}
+use super::{FileHandle, HostId};
 
 impl HostId {
-    #[cfg(test)]
-    pub fn named(machine: String) -> Self {
-        Self { machine, scope: (0, 0, 0) }
-    }
-
     pub fn of_this_process() -> Option<Self> {
         None
     }
@@ -79,6 +68,10 @@ pub(super) fn wait(word: &AtomicU32, value: u32, limit: Duration) {
 pub(super) fn wake_all(word: &AtomicU32) {
     // SAFETY: the key is an address that we own.
     unsafe { parking_lot_core::unpark_all(word.as_ptr().addr(), DEFAULT_UNPARK_TOKEN) };
+}
+
+pub(super) fn gpu_files() -> BTreeSet<u64> {
+    BTreeSet::new()
 }
 
 /// The cores that this thread may run on, one bit each.

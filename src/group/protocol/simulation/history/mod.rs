@@ -178,13 +178,10 @@ impl History {
             return self.network.parties[own].1 = Life::Over;
         }
         let info = NodeInfo {
-            id: NodeId(own as u64),
             process: process_id(own),
+            launcher_rank,
             address: ([10, 0, 0, host as u8], 1).into(),
-            host_id: Some(HostId::named(host.to_string())),
-            label: String::new(),
-            cores: Vec::new(),
-            connections: None,
+            ..NodeInfo::described(NodeId(own as u64), HostId::named(host.to_string()))
         };
         let (job, memory, settings, tuning) = Default::default();
         let (node, nodes, ids) = (launcher_rank, self.size, vec![0]);
@@ -394,6 +391,7 @@ impl History {
             generation: 0,
             is_subgroup: true,
             members,
+            departed: Vec::new(),
         });
         self.tell(|| format!("split into {roster:?}"));
         self.count("split");
