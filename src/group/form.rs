@@ -1,7 +1,9 @@
 //! From a roster to a group. The first group, a subgroup and a successor all come this way.
 
+use std::io;
 use std::sync::Arc;
 
+use super::fallback::{self, Obstacle};
 use super::hooks;
 use super::network::Registration;
 use super::placement::{NodeMap, count_cores};
@@ -41,7 +43,8 @@ pub(super) struct Draft {
     /// Both are `None` for a group that no other process is or can be in.
     pub registration: Option<Registration>,
     map: Option<NodeMap>,
-    host: Option<Segment>,
+    /// `None` if there is nobody to share memory with.
+    host: Option<io::Result<Segment>>,
 }
 
 impl Draft {
@@ -65,7 +68,7 @@ impl Draft {
     }
 
     pub fn has_mapped(&self) -> bool {
-        self.host.is_some()
+        matches!(self.host, Some(Ok(_)))
     }
 
     /// Waits until every member has come this far. Returns what [`finish`](Self::finish) needs.
@@ -91,7 +94,26 @@ impl Draft {
         &self.roster.members[self.own].ranks
     }
 
+    /// Of the nodes that a fallback affects, only the first tells of it.
+    fn warn_of_fallback(&self, mapped: &[bool]) {
+        let (Some(map), Some(registration)) = (&self.map, &self.registration) else { return };
+        if let Some(Err(error)) = &self.host
+            && map.neighbours(self.own).find(|&node| !mapped[node]) == Some(self.own)
+        {
+            fallback::warn_of_failure(error);
+        }
+        if !self.roster.is_subgroup
+            && let Some(obstacle) =
+                Obstacle::find(self.roster.workers(), &registration.infos, self.own)
+        {
+            obstacle.warn();
+        }
+    }
+
     pub fn finish(self, settings: Settings, mapped: &[bool]) -> Result<Arc<Group>> {
+        if settings.link == LinkChoice::Auto {
+            self.warn_of_fallback(mapped);
+        }
         let (topology, ranks) = (self.topology(mapped), self.own_ranks().to_vec());
         let Self { job, roster, own, health, registration, map, host } = self;
         let (size, hosts, generation) =
@@ -128,7 +150,7 @@ impl Draft {
             health,
             spins,
             threads: Arc::new(threads),
-            host: host.filter(|_| all_have_mapped).map(Arc::new),
+            host: host.and_then(Result::ok).filter(|_| all_have_mapped).map(Arc::new),
             roster,
             registration,
             job,
@@ -144,18 +166,18 @@ pub(super) fn local_ranks(group: Arc<Group>) -> Vec<LocalRank> {
     threads.map(|thread| LocalRank { group: group.clone(), thread }).collect()
 }
 
-/// The segment of this node's host, if other nodes are there and the system allows it.
-fn map_host(roster: &Roster, map: &NodeMap, node: usize) -> Option<Segment> {
+/// The segment of this node's host, if other nodes are there.
+fn map_host(roster: &Roster, map: &NodeMap, node: usize) -> Option<io::Result<Segment>> {
     let workers = roster.workers();
     let (own, mut ranks) = (&workers.get(node)?.ranks, Vec::new());
     for Member { ranks: theirs, memory, .. } in map.neighbours(node).map(|other| &workers[other]) {
-        let pid = (*memory)?.pid;
-        ranks.extend(theirs.iter().map(|&rank| (rank, pid)));
+        let process = (*memory)?.owner;
+        ranks.extend(theirs.iter().map(|&rank| (rank, process)));
     }
-    ranks.sort();
+    ranks.sort_by_key(|&(rank, _)| rank);
     if ranks.len() == own.len() {
         return None;
     }
     let file = workers[map.hosts[node]].memory?;
-    Segment::shared(file, ranks, own[0], largest_message(roster.size()), map.channels).ok()
+    Some(Segment::shared(file, ranks, own[0], largest_message(roster.size()), map.channels))
 }

@@ -5,7 +5,7 @@
 //! | [`protocol`] | The state machines: joining, noticing failures, electing the next group |
 //! | [`network`] | Their driver, on real sockets |
 //! | [`join`], [`mod@split`], [`mod@shrink`] | The three ways to a roster |
-//! | [`placement`], [`form`] | From a roster to a group |
+//! | [`placement`], [`form`], [`fallback`] | From a roster to a group, and why it shares no memory |
 //! | [`gathering`] | The threads of a process meet, and one acts for all |
 //! | [`state`], [`endpoint`] | What a process holds of a group, and what a rank does |
 //! | [`control`], [`values`], [`messages`], [`unclaimed`] | The calls that these and the upper layers build on |
@@ -14,6 +14,7 @@
 
 pub(crate) mod control;
 mod endpoint;
+mod fallback;
 mod form;
 mod gathering;
 mod hooks;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::protocol::{Member, NodeInfo};
 use crate::link::MAX_CHANNELS;
+use crate::local::HostId;
 use crate::strategies::Location;
 
 /// The most channels that a pair gets without being asked.
@@ -30,7 +31,9 @@ impl NodeMap {
         let nodes: Vec<_> = members.iter().zip(infos.iter().map(Arc::as_ref)).collect();
         let hosts = first_with_same_key(&nodes, |(member, info)| {
             member.memory?;
-            Some((info.host_id.clone()?, info.label.clone()))
+            // The descriptor crosses other namespaces, over a socket of the network's.
+            let HostId { net_namespace, user, .. } = info.host_id.as_ref()?;
+            Some((info.machine(), net_namespace, user))
         });
         let machines = first_with_same_key(&nodes, |(_, info)| {
             let address = info.host_id.is_none().then(|| info.address.ip());
@@ -65,12 +68,12 @@ impl NodeMap {
 }
 
 /// For each node, the first that has the same key. A node without a key is like no other.
-fn first_with_same_key<Key: Eq + Hash>(
-    nodes: &[Node],
-    key: impl Fn(Node) -> Option<Key>,
+fn first_with_same_key<'a, Key: Eq + Hash>(
+    nodes: &[Node<'a>],
+    key: impl Fn(Node<'a>) -> Option<Key>,
 ) -> Vec<usize> {
     let mut first = HashMap::new();
-    let find = |(node, entry): (usize, &Node)| {
+    let find = |(node, entry): (usize, &Node<'a>)| {
         key(*entry).map_or(node, |key| *first.entry(key).or_insert(node))
     };
     nodes.iter().enumerate().map(find).collect()

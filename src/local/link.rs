@@ -380,9 +380,14 @@ impl<M: LinkMemory> Link for LocalLink<M> {
 
     fn presence(&self, peer: Rank) -> Presence {
         let position = position_of(&*self.memory, peer);
-        let is_gone =
-            self.memory.rank_state(position).closed.is_raised() || self.memory.has_exited(position);
-        if is_gone { Presence::Gone } else { Presence::Connected }
+        if self.memory.rank_state(position).closed.is_raised() {
+            return Presence::Gone;
+        }
+        match self.memory.has_exited(position) {
+            Some(true) => Presence::Gone,
+            Some(false) => Presence::Connected,
+            None => Presence::Unconnected,
+        }
     }
 
     fn withdraw(&mut self) {

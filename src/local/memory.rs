@@ -35,7 +35,8 @@ pub(crate) trait LinkMemory: Primitives + Send + Sync + Sized {
 
     fn is_between_processes(&self) -> bool;
 
-    fn has_exited(&self, position: usize) -> bool;
+    /// `None` for a process in another PID namespace.
+    fn has_exited(&self, position: usize) -> Option<bool>;
 
     /// The address or offset by which peers can reach `place` in the caller's memory, if they can.
     fn export(&self, place: *const u8, bytes: usize) -> Option<u64>;

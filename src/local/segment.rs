@@ -11,7 +11,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::heap::{Heap, PeerMapping};
 use super::memory::LinkMemory;
 use super::ring::{Body, Cell, Primitives, RankState, Ring};
-use super::{FileHandle, MemoryFile, system};
+use super::{FileHandle, MemoryFile, Owner, system};
 use crate::link::{DEPTH, Queue};
 use crate::rank::Rank;
 
@@ -31,8 +31,9 @@ pub(crate) struct Segment {
 
 struct Interprocess {
     heap: Heap,
-    /// The process id of each rank, by position.
-    pids: Vec<u32>,
+    /// The process of each rank, by position.
+    processes: Vec<Owner>,
+    own: Owner,
 }
 
 #[derive(Clone, Copy)]
@@ -78,20 +79,22 @@ impl Segment {
         Ok(Self { map, ranks, layout, interprocess: None })
     }
 
-    /// For the ranks of one host, each with its process id. `own` is a rank of this process.
+    /// For the ranks of one host, each with its process. `own` is a rank of this process.
     pub fn shared(
         file: FileHandle,
-        ranks: Vec<(Rank, u32)>,
+        ranks: Vec<(Rank, impl Into<Owner>)>,
         own: Rank,
         tile: usize,
         channels: usize,
     ) -> io::Result<Self> {
-        let (ranks, pids): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+        let (ranks, processes): (Vec<_>, Vec<_>) =
+            ranks.into_iter().map(|(rank, process)| (rank, process.into())).unzip();
         let layout = Layout { rank_count: ranks.len(), tile, channels };
         let file = MemoryFile::open(file, Heap::file_bytes(layout.rank_count))?;
         let map = file.map(0, layout.bytes())?;
-        let heap = Heap::new(file, ranks.binary_search(&own).expect("the rank is on its host"));
-        Ok(Self { map, ranks, layout, interprocess: Some(Interprocess { heap, pids }) })
+        let position = ranks.binary_search(&own).expect("the rank is on its host");
+        let (heap, own) = (Heap::new(file, position), processes[position]);
+        Ok(Self { map, ranks, layout, interprocess: Some(Interprocess { heap, processes, own }) })
     }
 
     pub fn ranks(&self) -> &[Rank] {
@@ -158,8 +161,11 @@ impl LinkMemory for Segment {
         self.interprocess.is_some()
     }
 
-    fn has_exited(&self, position: usize) -> bool {
-        self.interprocess.as_ref().is_some_and(|shared| system::has_exited(shared.pids[position]))
+    fn has_exited(&self, position: usize) -> Option<bool> {
+        let Some(Interprocess { processes, own, .. }) = &self.interprocess else {
+            return Some(false);
+        };
+        processes[position].pid_for(*own).map(system::has_exited)
     }
 
     #[inline]
@@ -187,10 +193,10 @@ impl LinkMemory for Segment {
     }
 
     unsafe fn detach(&self, position: usize, lent: *mut [u8]) {
-        let Some(Interprocess { heap, pids }) = &self.interprocess else { return };
+        let Some(Interprocess { heap, processes, .. }) = &self.interprocess else { return };
         // Detaching makes whole pages private, and other ranks of this process may have lent parts
         // of them.
-        for sibling in (0..pids.len()).filter(|&other| pids[other] == pids[position]) {
+        for sibling in (0..processes.len()).filter(|&it| processes[it] == processes[position]) {
             self.rank_state(sibling).closed.raise();
         }
         // SAFETY: the caller promises the same.

@@ -50,6 +50,21 @@ fn a_message_that_is_read_late_frees_no_cell() {
     assert!(!first.has_room(Rank(1), Role::Plain).unwrap());
 }
 
+#[test]
+fn a_user_is_known_by_the_id_outside_its_namespace() {
+    let rootless = "         0       1000          1\n         1     100000      65536\n";
+    let cases = [
+        ("0 0 4294967295\n", 1000, Some(1000)),
+        (rootless, 0, Some(1000)),
+        (rootless, 33, Some(100_032)),
+        (rootless, 65_537, None),
+        ("", 65_534, None),
+    ];
+    for (uid_map, user, outer) in cases {
+        assert_eq!(system::outer_user(uid_map, user), outer);
+    }
+}
+
 /// Ranks 0 and 1 are threads of one process, and have lent neighbouring parts of one buffer to rank
 /// 2, which is about to write its replies.
 struct Loans {
@@ -63,7 +78,8 @@ struct Loans {
 impl Loans {
     fn new() -> Self {
         let file = MemoryFile::create().unwrap();
-        let ranks = vec![(Rank(0), 1), (Rank(1), 1), (Rank(2), 2)];
+        let [first, second] = [1, 2].map(|pid_namespace| Owner { pid: 1, pid_namespace });
+        let ranks = vec![(Rank(0), first), (Rank(1), first), (Rank(2), second)];
         let [segment, other] = [0, 2].map(|own| {
             let handle = file.handle().unwrap();
             Arc::new(Segment::shared(handle, ranks.clone(), Rank(own), BYTES, 1).unwrap())

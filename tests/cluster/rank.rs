@@ -1,6 +1,6 @@
 //! A rank of the chaos test. It checks every value of random collectives and messages, in the whole
 //! group and in subgroups. It goes on without ranks that fail, and takes in those that wait. It prints
-//! a line once a new group has made some calls.
+//! its device slot, and a line once a new group has made some calls.
 
 use std::time::Duration;
 
@@ -96,6 +96,7 @@ fn work(comm: &Communicator, subgroups: &mut Vec<Communicator>) -> Result<Commun
 
 fn main() -> Result<()> {
     let mut comm = Communicator::join(&Default::default())?;
+    println!("slot {}", comm.device_slot());
     // They outlast a failure, so that the ranks that wait in them hear nothing of a departure.
     let mut subgroups = Vec::new();
     loop {

@@ -166,8 +166,8 @@ impl LinkMemory for Model {
         self.is_between_processes
     }
 
-    fn has_exited(&self, _: usize) -> bool {
-        false
+    fn has_exited(&self, _: usize) -> Option<bool> {
+        Some(false)
     }
 
     fn export(&self, place: *const u8, _: usize) -> Option<u64> {

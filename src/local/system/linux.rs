@@ -5,6 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
@@ -14,15 +15,18 @@ use rustix::fs::{Access, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Pid, PidfdFlags, Resource};
 use rustix::thread::futex;
 
-use super::{FileHandle, HostId};
+use super::handover::{self, Handover};
+use super::{FileHandle, HostId, Owner};
 
 impl HostId {
     pub fn of_this_process() -> Option<Self> {
+        let uid_map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+        let user = rustix::process::geteuid().as_raw();
         Some(Self {
             machine: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?,
             net_namespace: namespace("net").ok()?,
             pid_namespace: namespace("pid").ok()?,
-            user: rustix::process::geteuid().as_raw(),
+            user: outer_user(&uid_map, user).unwrap_or(user),
         })
     }
 }
@@ -31,9 +35,26 @@ fn namespace(kind: &str) -> io::Result<u64> {
     Ok(fs::metadata(format!("/proc/self/ns/{kind}"))?.ino())
 }
 
+/// Who `user` is in the parent namespace. A line of the map has an inner id, an outer one and a count.
+pub(super) fn outer_user(uid_map: &str, user: u32) -> Option<u32> {
+    uid_map.lines().find_map(|line| {
+        let mut numbers = line.split_whitespace().map(|word| word.parse::<u32>().ok());
+        let (inner, outer, count) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        outer.checked_add(user.checked_sub(inner).filter(|&offset| offset < count)?)
+    })
+}
+
+fn this_process() -> io::Result<Owner> {
+    Ok(Owner { pid: std::process::id(), pid_namespace: namespace("pid")? })
+}
+
 /// A sparse file in memory (a memfd). It has no name, so it is freed once nobody has it open or
 /// mapped, other users cannot open it, and the size of `/dev/shm` does not limit it.
-pub(crate) struct MemoryFile(File);
+pub(crate) struct MemoryFile {
+    file: Arc<File>,
+    /// Set in the process that has made the file.
+    handover: Option<Handover>,
+}
 
 impl MemoryFile {
     pub fn create() -> io::Result<Self> {
@@ -42,32 +63,36 @@ impl MemoryFile {
         file.set_permissions(Permissions::from_mode(0o600))?;
         // Reading past the end of a file that has shrunk would raise SIGBUS.
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-        Ok(Self(file))
+        let file = Arc::new(file);
+        // Most members need no handover, so a sandbox may deny it.
+        Ok(Self { handover: Handover::start(file.clone()).ok(), file })
     }
 
     pub fn handle(&self) -> io::Result<FileHandle> {
-        let inode = self.0.metadata()?.ino();
-        Ok(FileHandle { pid: std::process::id(), descriptor: self.0.as_raw_fd(), inode })
+        Ok(FileHandle {
+            owner: this_process()?,
+            descriptor: self.file.as_raw_fd(),
+            inode: self.file.metadata()?.ino(),
+            ticket: self.handover.as_ref().map(Handover::ticket),
+        })
     }
 
     /// Opens the file, and makes it `bytes` long if nobody has yet.
     pub fn open(handle: FileHandle, bytes: u64) -> io::Result<Self> {
-        let path = format!("/proc/{}/fd/{}", handle.pid, handle.descriptor);
-        let file = File::options().read(true).write(true).open(path)?;
-        let is_sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !is_sealed || file.metadata()?.ino() != handle.inode {
-            return Err(io::Error::other("the descriptor is not the one that was announced"));
-        }
+        // `/proc` comes first, since it works while the owner is stopped.
+        let file = open_through_proc(handle).or_else(|error| {
+            check_announced(handover::fetch(handle.ticket.ok_or(error)?)?, handle)
+        })?;
         // Going past this limit would raise SIGXFSZ.
         if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes) {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         file.set_len(bytes)?;
-        Ok(Self(file))
+        Ok(Self { file: Arc::new(file), handover: None })
     }
 
     pub fn map(&self, offset: u64, bytes: usize) -> io::Result<MmapRaw> {
-        MmapOptions::new().offset(offset).len(bytes).map_raw(&self.0)
+        MmapOptions::new().offset(offset).len(bytes).map_raw(&*self.file)
     }
 
     /// Replaces a shared mapping with a copy-on-write one, in one step for all threads.
@@ -86,23 +111,39 @@ impl MemoryFile {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_FIXED;
         // SAFETY: the new mapping shows the same bytes as the one that it replaces.
-        let mapped =
-            unsafe { libc::mmap(start.cast(), bytes, access, flags, self.0.as_raw_fd(), offset) };
+        let mapped = unsafe {
+            libc::mmap(start.cast(), bytes, access, flags, self.file.as_raw_fd(), offset)
+        };
         if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Backs a range with zeroed pages now, so that a lack of memory is an error and not a signal.
     pub fn commit(&self, offset: u64, bytes: usize) -> io::Result<()> {
         let allocate =
-            || rustix::fs::fallocate(&self.0, FallocateFlags::empty(), offset, bytes as u64);
+            || rustix::fs::fallocate(&self.file, FallocateFlags::empty(), offset, bytes as u64);
         Ok(rustix::io::retry_on_intr(allocate)?)
     }
 
     /// Gives a range's pages back to the system.
     pub fn discard(&self, offset: u64, bytes: usize) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(rustix::fs::fallocate(&self.0, flags, offset, bytes as u64)?)
+        Ok(rustix::fs::fallocate(&self.file, flags, offset, bytes as u64)?)
     }
+}
+
+fn open_through_proc(handle: FileHandle) -> io::Result<File> {
+    let pid = handle.owner.pid_for(this_process()?);
+    let pid = pid.ok_or_else(|| io::Error::other("its owner is in another PID namespace"))?;
+    let path = format!("/proc/{pid}/fd/{}", handle.descriptor);
+    check_announced(File::options().read(true).write(true).open(path)?, handle)
+}
+
+fn check_announced(file: File, handle: FileHandle) -> io::Result<File> {
+    let is_sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+    if !is_sealed || file.metadata()?.ino() != handle.inode {
+        return Err(io::Error::other("the descriptor is not the one that was announced"));
+    }
+    Ok(file)
 }
 
 /// True for a zombie too, and even if children of the process are still running.
