@@ -3,8 +3,8 @@
 use burn::data::dataloader::{DataLoader, Progress};
 use burn::tensor::Device;
 use burn::train::{
-    EventProcessorTraining, InferenceStep, Interrupter, LearnerEvent, LearnerModel, TrainOutput,
-    TrainStep, TrainingComponents, TrainingItem,
+    EventProcessorTraining, InferenceStep, Interrupter, LearnerEvent, LearnerModel, TrainStep,
+    TrainingComponents, TrainingItem,
 };
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +43,6 @@ struct Share {
     samples: usize,
     weight: f64,
     is_interrupted: bool,
-    output: Option<HostOutput>,
 }
 
 /// Each batch with its number of samples, until the loader ends or the run is interrupted.
@@ -104,7 +103,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 *data = Division::of_part(range);
                 return self.train(data, epoch);
             }
-            let all = self.exchange(own.as_ref(), samples, weight)?;
+            let all = self.exchange(samples, weight)?;
             let is_interrupted = all.iter().any(|share| share.is_interrupted);
             if is_interrupted {
                 self.replica.parallel.stop();
@@ -127,7 +126,8 @@ impl<M: LearnerModel> Epochs<'_, M> {
             } else {
                 open = Some(step);
             }
-            for item in self.items(all, item) {
+            // Reading an output waits for the device, so the step is queued first.
+            for item in self.items(&all, item)? {
                 let rate = Some(self.replica.learner.lr_current());
                 let item = TrainingItem::new(item, progress.clone(), Some(iteration), rate);
                 self.report(LearnerEvent::ProcessedItem(item));
@@ -150,53 +150,58 @@ impl<M: LearnerModel> Epochs<'_, M> {
         Ok(())
     }
 
-    fn exchange(
-        &mut self,
-        own: Option<&TrainOutput<<M as TrainStep>::Output>>,
-        samples: usize,
-        weight: f64,
-    ) -> Result<Vec<Share>> {
+    fn exchange(&self, samples: usize, weight: f64) -> Result<Vec<Share>> {
         if !(0.0..f64::INFINITY).contains(&weight) {
             return Err(self
                 .comm
                 .endpoint
                 .invalid(format!("it gives its batch the weight {weight}")));
         }
-        let most_elements = match self.shares_outputs {
-            None => MOST_SHARED_ELEMENTS / self.comm.size(),
-            Some(_) => usize::MAX,
-        };
-        let output = match own.filter(|_| self.shares_outputs != Some(false)) {
-            Some(own) => HostOutput::of(&own.item, most_elements).map_err(|cause| {
-                let action = format!("read the output of rank {}", self.comm.rank());
-                self.comm.endpoint.fail(CollectiveError::library(action, cause))
-            })?,
-            None => None,
-        };
         let is_interrupted = self.components.interrupter.should_stop();
-        let own = Share { samples, weight, is_interrupted, output };
-        let all = values::all_gather(&self.comm.endpoint, Signature::new(Purpose::RollCall), &own)?;
-        let has_output = |share: &Share| share.samples == 0 || share.output.is_some();
-        if !*self.shares_outputs.get_or_insert(all.iter().all(has_output)) && self.is_muted {
+        let own = Share { samples, weight, is_interrupted };
+        values::all_gather(&self.comm.endpoint, Signature::new(Purpose::RollCall), &own)
+    }
+
+    /// What this rank's metrics see of a global batch.
+    fn items(
+        &mut self,
+        all: &[Share],
+        own: Option<<M as TrainStep>::Output>,
+    ) -> Result<Vec<<M as TrainStep>::Output>> {
+        if self.shares_outputs == Some(false) {
+            return Ok(own.into_iter().collect());
+        }
+        let outputs = self.gather_outputs(own.as_ref())?;
+        let has_output =
+            |(share, output): (&Share, &Option<_>)| share.samples == 0 || output.is_some();
+        if *self.shares_outputs.get_or_insert(all.iter().zip(&outputs).all(has_output)) {
+            let parts =
+                all.iter().zip(outputs).filter_map(|(it, output)| Some((it.weight, output?)));
+            return Ok(outputs::join(&parts.collect::<Vec<_>>(), &self.device));
+        }
+        if self.is_muted {
             return Err(self.comm.endpoint.invalid(
                 "it has a metric logger of its own, which would get figures of its batches alone: \
                  call `with_metric_logger` on rank 0 only",
             ));
         }
-        Ok(all)
+        Ok(own.into_iter().collect())
     }
 
-    /// What this rank's metrics see of a global batch.
-    fn items(
+    fn gather_outputs(
         &self,
-        all: Vec<Share>,
-        own: Option<<M as TrainStep>::Output>,
-    ) -> Vec<<M as TrainStep>::Output> {
-        if self.shares_outputs == Some(false) {
-            return own.into_iter().collect();
-        }
-        let parts = all.into_iter().filter_map(|share| Some((share.weight, share.output?)));
-        outputs::join(&parts.collect::<Vec<_>>(), &self.device)
+        own: Option<&<M as TrainStep>::Output>,
+    ) -> Result<Vec<Option<HostOutput>>> {
+        let most_elements = match self.shares_outputs {
+            None => MOST_SHARED_ELEMENTS / self.comm.size(),
+            Some(_) => usize::MAX,
+        };
+        let output = own.map_or(Ok(None), |own| HostOutput::of(own, most_elements));
+        let output = output.map_err(|cause| {
+            let action = format!("read the output of rank {}", self.comm.rank());
+            self.comm.endpoint.fail(CollectiveError::library(action, cause))
+        })?;
+        values::all_gather(&self.comm.endpoint, Signature::new(Purpose::RollCall), &output)
     }
 
     fn close(&mut self, step: OpenStep) -> Result<()> {
