@@ -104,12 +104,21 @@ fn a_rank_on_the_cpu_trains_beside_one_on_the_device() {
 /// Kernels and memory are counted for the whole process, so each rank needs one of its own.
 #[cfg(all(feature = "gpu", feature = "cli", unix))]
 mod in_processes {
+    use burn::backend::DispatchDevice;
     use burn::optim::AdamConfig;
+    use cubecl::MemoryScope;
     use cubecl::launched::LaunchedKernels;
 
     use super::*;
     use crate::with_burn::backend::backend;
     use crate::with_burn::models::{Mlp, Net};
+
+    /// Without the runtime's own pools for arguments and reads, which grow with its queue.
+    fn bytes_for_tensors() -> u64 {
+        let DispatchDevice::Cube(cube) = device().as_dispatch().clone() else { panic!("no GPU") };
+        let streams = cube.client().memory_report(MemoryScope::Device).streams;
+        streams.iter().map(|stream| stream.pools.usage().bytes_reserved).sum()
+    }
 
     /// The tenth step is the second in which the replicas are compared.
     fn train_with_nothing_new_after_three_steps(comm: &Communicator, overlaps: bool) {
@@ -125,7 +134,7 @@ mod in_processes {
                 model = optimizer.step(0.01, model.clone(), gradients.unwrap());
             }
             device.sync().unwrap();
-            (launched.finish(), device.memory_pool_usage().unwrap().bytes_reserved)
+            (launched.finish(), bytes_for_tensors())
         };
         let ((early, memory), (late, later_memory)) = (train(3), train(12));
         assert!(!late.is_empty());
