@@ -1,33 +1,50 @@
 #!/usr/bin/env python3
-"""Times the all-reduce of tensors on one NVIDIA GPU, and prints Markdown tables.
+"""Times collectives and training steps on one NVIDIA GPU, and prints Markdown tables.
 
-Needs PyTorch with CUDA, and a `burn-ccl` built with the features `cuda` and `vulkan`. Both sides
-use PyTorch's copy of NCCL.
+Needs PyTorch with CUDA, and `burn-ccl` and the benchmark `gpu_training` built with the features
+`cuda`, `vulkan`, `fusion` and `train`. Both sides use PyTorch's copy of NCCL.
 """
 
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 MIB = 1 << 20
+TCP = "BURN_CCL_LINK=tcp"
 ENV = os.environ | {"NCCL_SOCKET_IFNAME": "lo"}
 
 
-def times(command: list[str]) -> list[float]:
+def rows(command: list[str]) -> list[dict[str, Any]]:
     lines = subprocess.check_output(command, env=ENV, text=True).splitlines()
-    return [json.loads(line)["time_us"] for line in lines if line.startswith("{")]
+    return [json.loads(line[line.index('{"') :]) for line in lines if '{"' in line]
 
 
-def perf(program: str, device: str, sizes: list[int]) -> list[str]:
-    words = ["perf", "all_reduce", "--json", "--device", device]
+def times(command: list[str]) -> list[float]:
+    return [row["time_us"] for row in rows(command)]
+
+
+def ranks_of(program: str, count: int, settings: str) -> list[str]:
+    return [program, "run", "-n", str(count), "--", "sh", "-c", f'{settings} exec "$@"', "sh"]
+
+
+def torchrun(script: str) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    return [*launcher, "--master-addr=127.0.0.1", str(Path(__file__).parent / "rivals" / script)]
+
+
+def perf(program: str, device: str, sizes: list[int], call: str = "all_reduce") -> list[str]:
+    words = ["perf", call, "--json", "--device", device]
     return [program, *words, "--sizes", ",".join(map(str, sizes))]
 
 
@@ -62,21 +79,16 @@ def threads(program: str) -> None:
 def processes(program: str, rounds: int) -> None:
     sizes = [4096, MIB, 16 * MIB, 256 * MIB]
 
-    def ours(settings: str) -> Callable[[], list[float]]:
-        shell = ["sh", "-c", f'{settings} exec "$@"', "sh"]
-        return lambda: times(
-            [program, "run", "-n", "2", "--", *shell, *perf(program, "cuda", sizes)]
-        )
+    def ours(settings: str, call: str = "all_reduce") -> Callable[[], list[float]]:
+        return lambda: times([*ranks_of(program, 2, settings), *perf(program, "cuda", sizes, call)])
 
     def rival(backend: str) -> Callable[[], list[float]]:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        script = str(Path(__file__).parent / "rivals/torch_perf.py")
-        words = ["--master-addr=127.0.0.1", script, backend, "cuda", *map(str, sizes)]
-        return lambda: times([*launcher, *words])
+        return lambda: times([*torchrun("torch_perf.py"), backend, "cuda", *map(str, sizes)])
 
     contestants = {
         "CUDA IPC": ours(""),
-        "TCP": ours("BURN_CCL_LINK=tcp"),
+        "A send and a receive instead": ours("", "sendrecv"),
+        "TCP": ours(TCP),
         "Through NCCL": ours("BURN_CCL_VENDOR=nccl NCCL_HOSTID=host$BURN_CCL_RANK"),
         "Gloo": rival("gloo"),
         "NCCL's sockets": rival("nccl"),
@@ -89,15 +101,87 @@ def processes(program: str, rounds: int) -> None:
         print(f"| {name} |", *(f"{median:,.0f} |" for median in medians))
 
 
+@dataclass
+class Case:
+    name: str
+    model: str = "transformer"
+    processes: int = 2
+    threads: int = 1
+    settings: str = ""
+    device: str = "cuda"
+    runs: tuple[str, ...] = ("parallel", "alone", "waiting")
+
+    def run(self, program: str, benchmark: str, runs: tuple[str, ...]) -> list[dict[str, Any]]:
+        words = [benchmark, self.device, self.model, str(self.threads), *runs]
+        return rows([*ranks_of(program, self.processes, self.settings), *words])
+
+
+CASES = [
+    Case("2 processes"),
+    Case("4 processes", processes=4),
+    Case("2 threads", processes=1, threads=2),
+    Case("`Learner`", runs=("learner", "learner-alone")),
+    Case("TCP", settings=TCP),
+    Case("CNN", model="cnn"),
+    Case("Language model", model="language"),
+    Case("Vulkan, 2 processes", device="vulkan"),
+    Case("Vulkan, 2 threads", device="vulkan", processes=1, threads=2),
+]
+
+
+def steps(program: str, benchmark: str, rounds: int, only: str) -> None:
+    """Averaging comes first, so its first round has had only five steps to warm up."""
+    print("\n| Step | With averaging | Alone | Alone, waiting | Adds |\n|---|--:|--:|--:|--:|")
+    for case in (case for case in CASES if re.search(only, case.name)):
+        found = case.run(program, benchmark, case.runs * rounds)
+        ours, alone, *floor = (
+            statistics.median(row["step_ms"] for row in found if row["run"] == run)
+            for run in case.runs
+        )
+        waiting = f"{floor[0]:.1f}" if floor else ""
+        cells = f"{ours:.1f} | {alone:.1f} | {waiting} | {ours / alone - 1:+.1%}"
+        print(f"| {case.name} | {cells} |", flush=True)
+
+
+def ddp() -> None:
+    [row] = rows([*torchrun("torch_gpu_ddp.py"), "gloo"])
+    ours, alone = row["synced_ms"], row["local_ms"]
+    print(f"| PyTorch's DDP over Gloo | {ours:.1f} | {alone:.1f} | | {ours / alone - 1:+.1%} |")
+
+
+def memory(program: str, benchmark: str) -> None:
+    """Each run has processes of its own, since a pool keeps what it has taken."""
+    print(
+        "\n| Model | Run | Gradients, MiB | Reserved, MiB | Late kernels |\n|---|---|--:|--:|--:|"
+    )
+    runs = [("transformer", "kernels"), ("small", "soak")]
+    for model, run in [(model, run + end) for model, run in runs for end in ("", "-alone")]:
+        [row] = Case("", model).run(program, benchmark, (run,))
+        reserved = ", ".join(f"{mib:.0f}" for mib in row["reserved_mib"])
+        late = row["late_kernels"] if model == "transformer" else ""
+        print(f"| {model} | {run} | {row['gradients_mib']:.0f} | {reserved} | {late} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="the path of burn-ccl")
+    parser.add_argument("benchmark", help="the path of gpu_training")
+    parser.add_argument("--tables", default="threads,processes,steps,ddp,memory")
+    parser.add_argument("--cases", default="", help="a pattern for the rows of the steps")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     nccl = Path(torch.__file__).parent.parent / "nvidia/nccl/lib"
     ENV["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(nccl), ENV.get("LD_LIBRARY_PATH")]))
-    threads(arguments.program)
-    processes(arguments.program, arguments.rounds)
+    program, benchmark, rounds = arguments.program, arguments.benchmark, arguments.rounds
+    tables: dict[str, Callable[[], None]] = {
+        "threads": lambda: threads(program),
+        "processes": lambda: processes(program, rounds),
+        "steps": lambda: steps(program, benchmark, rounds, arguments.cases),
+        "ddp": ddp,
+        "memory": lambda: memory(program, benchmark),
+    }
+    for name in arguments.tables.split(","):
+        tables[name]()
 
 
 if __name__ == "__main__":
