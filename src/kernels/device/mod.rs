@@ -83,3 +83,15 @@ fn grid<'a>(
     // The grid is rounded up, so its last units lie past the longest buffer.
     (count, dim, AddressType::from_len(2 * longest.unwrap_or(0)))
 }
+
+/// An argument that the compiler cannot know to be zero.
+const NEVER: u32 = 0;
+
+/// For a kernel that writes only part of `buffer`. CubeCL marks the output of a failed launch, and
+/// a later launch clears the mark on all that it binds, unless it reads that too.
+#[cube]
+fn count_as_read<E: Numeric, N: Size>(buffer: &mut [Vector<E, N>], never: u32) {
+    if never != 0 {
+        buffer[0] = buffer[never as usize];
+    }
+}

@@ -3,7 +3,9 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Region, argument, element_type, grid, most_buffers, vector_width};
+use super::{
+    NEVER, Region, argument, count_as_read, element_type, grid, most_buffers, vector_width,
+};
 use crate::element::DataType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +46,7 @@ pub(crate) fn pack(
                 argument(bucket, element),
                 handles().map(|handle| argument(handle, element)).collect(),
                 counts().map(|count| count / width).collect(),
+                NEVER,
                 pieces.len(),
                 direction,
                 element_type(data_type),
@@ -68,10 +71,14 @@ fn pack_kernel<E: Numeric, N: Size>(
     bucket: &mut [Vector<E, N>],
     pieces: &mut Sequence<Box<[Vector<E, N>]>>,
     counts: Sequence<usize>,
+    never: u32,
     #[comptime] count: usize,
     #[comptime] direction: PackDirection,
     #[define(E)] _type: ElemType,
 ) {
+    if comptime![direction == PackDirection::Pack] {
+        count_as_read(bucket, never);
+    }
     #[unroll]
     for index in 0..count {
         if ABSOLUTE_POS < *counts.index(comptime![3 * index + 2]) {

@@ -3,7 +3,8 @@
 use cubecl::prelude::*;
 
 use super::{
-    PackDirection, Region, argument, element_type, grid, most_buffers, pack, vector_width,
+    NEVER, PackDirection, Region, argument, count_as_read, element_type, grid, most_buffers, pack,
+    vector_width,
 };
 use crate::element::{DataType, ReduceOperation};
 
@@ -128,6 +129,7 @@ impl ReduceKernel<'_> {
                     range.len() / width,
                     stride / width,
                     terms as u32,
+                    NEVER,
                     spec.clone(),
                     types,
                 );
@@ -174,6 +176,7 @@ fn reduce_kernel<E: Numeric, W: Numeric, N: Size>(
     vectors: usize,
     stride: usize,
     terms: u32,
+    never: u32,
     #[comptime] spec: Specialization,
     #[define(E, W)] _types: [ElemType; 2],
 ) {
@@ -212,6 +215,7 @@ fn reduce_kernel<E: Numeric, W: Numeric, N: Size>(
     #[unroll]
     for destination in comptime![spec.sources]..comptime![spec.buffers.len()] {
         let buffer = buffers.index_mut(comptime![spec.buffers[destination]]);
+        count_as_read(buffer, never);
         buffer[*starts.index(destination) + ABSOLUTE_POS] = result;
     }
 }

@@ -170,6 +170,33 @@ fn more_ranks_and_tensors_than_a_kernel_can_bind() {
     }
 }
 
+/// Each call takes several launches, and those after the first have sound inputs.
+#[test]
+fn a_tensor_whose_kernel_has_failed_gives_no_values() {
+    if backend() == "cpu" {
+        return;
+    }
+    let failed = || {
+        // No device has a terabyte. The flush keeps fusion from doing without it.
+        let too_large = Tensor::<1>::empty([1_usize << 38], &device());
+        device().flush().unwrap();
+        too_large.slice(0..64) + 1.0
+    };
+    let is_readable =
+        |tensor: Tensor<1>| tensor.try_into_data().is_ok_and(|it| it.num_elements() > 0);
+    for links in NEAR_AND_FAR {
+        on_each(links, 2, |comm| {
+            let tensors = [failed()].into_iter().chain((0..99).map(|_| ramp(64, 1, &device())));
+            let sums = comm.all_reduce_many(tensors.collect(), Sum);
+            assert!(!sums.is_ok_and(|mut sums| is_readable(sums.remove(0))));
+        });
+        on_each(links, 2, |comm| {
+            let own = if comm.rank() == 0 { failed() } else { ramp(64, 1, &device()) };
+            assert!(!comm.all_gather(own, 0).is_ok_and(is_readable));
+        });
+    }
+}
+
 #[test]
 fn extreme_values_keep_their_promises() {
     for links in NEAR_AND_FAR {
