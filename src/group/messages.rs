@@ -3,6 +3,8 @@
 //! Messages from one rank to another arrive in the order in which they were sent. They do not
 //! wait for collectives, nor for messages in the other direction or of other pairs.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -16,7 +18,7 @@ use crate::error::{CollectiveError, Result};
 use crate::executor::{
     Buffers, Call, CallSpec, Cut, Executor, Run, RunOptions, WaitContext, complete, complete_either,
 };
-use crate::health::mismatch;
+use crate::health::{ThreadState, mismatch};
 use crate::rank::Rank;
 use crate::signature::{Purpose, Signature};
 use crate::strategies::{Algorithm, Choice};
@@ -101,11 +103,22 @@ pub(crate) fn receive_beside(
     (recipient, from): (&mut impl Recipient, Rank),
 ) -> Result<()> {
     let no_thread = |error| endpoint.fail(CollectiveError::system("start a thread", error));
+    // As with a worker that has one job, the wait for it can then be part of a cycle.
+    let jobs = Arc::new(AtomicUsize::new(1));
+    let state = ThreadState::of_worker(jobs.clone());
     std::thread::scope(|scope| {
         let sender = std::thread::Builder::new().name("burn-ccl sender".into());
-        let sender = sender.spawn_scoped(scope, || endpoint.in_message(send)).map_err(no_thread)?;
+        let own_state = state.clone();
+        let send = || {
+            own_state.install();
+            let sent = endpoint.in_message(send);
+            jobs.store(0, Ordering::Release);
+            sent
+        };
+        let sender = sender.spawn_scoped(scope, send).map_err(no_thread)?;
         let received = exchange_on_this_thread(endpoint, (&[], None), (recipient, Some(from)));
-        sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(received)
+        let sent = state.block_on(|| sender.join());
+        sent.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(received)
     })
 }
 

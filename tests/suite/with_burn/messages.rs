@@ -1,7 +1,7 @@
 //! Tensors as messages.
 
 use burn::tensor::{Device, Tensor};
-use burn_ccl::{Communicator, ReduceOperation};
+use burn_ccl::{CollectiveError, Communicator, ReduceOperation};
 
 use crate::background::LARGE;
 use crate::harness::{ALL_LINKS, Links, assert_mentions, on_each};
@@ -141,4 +141,18 @@ fn rank() {
 #[test]
 fn large_tensors_pass_between_processes_on_every_route() {
     crate::with_burn::routes::pass_on_each_route("with_burn::messages::rank", 3);
+}
+
+#[test]
+fn a_send_receive_whose_tensor_nobody_takes_is_a_deadlock() {
+    let outcomes = on_each(Links::Threads, 2, |comm| {
+        let large = Tensor::<1>::ones([1 << 16], &device());
+        match comm.rank() {
+            0 => comm.send_receive(large, 1, 1).map(drop),
+            _ => comm.send(large, 0).and_then(|()| comm.barrier()),
+        }
+    });
+    for outcome in outcomes {
+        std::assert_matches!(outcome, Err(CollectiveError::Deadlock { .. }));
+    }
 }
