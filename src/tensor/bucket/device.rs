@@ -84,9 +84,10 @@ impl BucketMemory {
         all.remove(&number);
         let (device, dtype) = (like.device().clone(), like.data_type().into());
         // The padding travels too.
-        let zeros = client.memory_dedicated_allocation(device, |device| {
-            zeros_client(client.clone(), device, Shape::from([length]), dtype)
-        });
+        let zeros = |device| zeros_client(client.clone(), device, Shape::from([length]), dtype);
+        // The mode holds for the whole stream, on which a worker may allocate meanwhile.
+        let allocate = || client.memory_dedicated_allocation(device, zeros);
+        let zeros = client.exclusive(allocate).expect("a failure only marks the buffer");
         all.entry(number).or_insert(zeros.handle).clone()
     }
 }
