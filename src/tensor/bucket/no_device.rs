@@ -1,5 +1,7 @@
 //! Stands in for device buckets in a build without a GPU feature.
 
+use std::convert::Infallible;
+
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
@@ -15,7 +17,7 @@ impl BucketMemory {
     }
 }
 
-pub enum DeviceBucket {}
+pub struct DeviceBucket(Infallible);
 
 impl DeviceBucket {
     pub fn can_hold(_: &Device, _: DType) -> bool {
@@ -23,12 +25,12 @@ impl DeviceBucket {
     }
 
     pub fn view(&self, _: usize, _: &Shape) -> DispatchTensor {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn detach(&mut self) {}
 
     pub fn average(self, _: &Communicator, _: f64, _: DType) -> Result<()> {
-        match self {}
+        match self.0 {}
     }
 }
