@@ -11,11 +11,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use socket2::SockRef;
 
-use super::fork::Uninherited;
 use super::greeting::Greeting;
 use super::handshake;
 use super::secret::Secret;
 use super::stream::SecureStream;
+use crate::local::Uninherited;
 
 /// Beyond this many callers that have yet to prove themselves, the oldest is dropped. So silent
 /// ones cannot use up the threads or descriptors, or keep anyone out.

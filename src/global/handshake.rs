@@ -12,10 +12,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
-use super::fork::Uninherited;
 use super::secret::Secret;
 use super::stream::SecureStream;
 use super::tcp_state::check_answers;
+use crate::local::Uninherited;
 
 /// The last byte is the version of every protocol and of the shared-memory layout.
 const MAGIC: [u8; 8] = *b"burnccl\x05";

@@ -5,7 +5,6 @@
 
 pub(crate) mod acceptor;
 mod connector;
-mod fork;
 pub(crate) mod greeting;
 pub(crate) mod handshake;
 pub(crate) mod secret;
@@ -15,7 +14,6 @@ mod tcp;
 mod tcp_state;
 
 pub(crate) use connector::Connector;
-pub(crate) use fork::{fork_depth, install_fork_handlers};
 pub use secret::Secret;
 pub(crate) use sockets::DataSockets;
 pub(crate) use tcp::TcpLink;

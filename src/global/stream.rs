@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use snow::StatelessTransportState;
 
-use super::fork::Uninherited;
+use crate::local::Uninherited;
 
 pub type Socket = Arc<Uninherited<TcpStream>>;
 

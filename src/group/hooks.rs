@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::state::Group;
 use super::usage;
-use crate::global::install_fork_handlers;
+use crate::local::install_fork_handlers;
 
 /// Each with the process that formed it, since a forked child must not speak for its parent.
 static GROUPS: Mutex<Vec<(u32, Weak<Group>)>> = Mutex::new(Vec::new());

@@ -11,9 +11,10 @@ use crate::collective::Collective;
 use crate::config::{CollectiveConfig, Placement};
 use crate::error::{CollectiveError, Result};
 use crate::executor::{Buffers, CallSpec, Cut, Executor, Links, RunOptions, WaitContext, complete};
-use crate::global::{TcpLink, install_fork_handlers};
+use crate::global::TcpLink;
 use crate::health::Notice;
 use crate::link::{Envelope, Queue, largest_message};
+use crate::local::install_fork_handlers;
 use crate::rank::Rank;
 use crate::strategies::{Algorithm, Choice, Topology};
 

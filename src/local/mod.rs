@@ -3,6 +3,7 @@
 mod allocation;
 mod delivery;
 mod event_count;
+mod fork;
 mod gpus;
 #[cfg(target_os = "linux")]
 mod handover;
@@ -26,6 +27,7 @@ mod tests;
 #[cfg(feature = "gpu")]
 pub(crate) use self::link::SMALLEST_UNCOPIED;
 pub(crate) use allocation::Allocation;
+pub(crate) use fork::{Uninherited, fork_depth, install_fork_handlers};
 pub(crate) use gpus::VisibleGpus;
 pub(crate) use host_id::HostId;
 pub(crate) use link::LocalLink;

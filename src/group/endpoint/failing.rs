@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::{Endpoint, Failure};
 use crate::error::{CollectiveError, Result};
-use crate::global::fork_depth;
 use crate::health::{CallNumber, Notice, Waits};
+use crate::local::fork_depth;
 use crate::rank::Rank;
 
 /// For so long after an error, what a thread does to its other groups is put down to that.

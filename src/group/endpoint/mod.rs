@@ -12,11 +12,11 @@ use crate::error::{CollectiveError, Result};
 use crate::executor::{
     Call, Channels, Executor, Run, RunOptions, WaitContext, WorkQueue, complete,
 };
-use crate::global::fork_depth;
 use crate::group::state::{Group, LocalRank, Traffic};
 use crate::group::unclaimed::Unclaimed;
 use crate::group::usage::{self, UseTracker, UsedRank};
 use crate::health::{CallNumber, Health, Notice, Recorder, Users};
+use crate::local::fork_depth;
 use crate::rank::Rank;
 use crate::signature::Signature;
 use crate::strategies::{Choice, Topology};

@@ -11,9 +11,9 @@ use super::listener::listen;
 use crate::config::CollectiveConfig;
 use crate::error::{CollectiveError, Result};
 use crate::global::acceptor::{Acceptor, listening_ip};
-use crate::global::install_fork_handlers;
 use crate::global::secret::Secret;
 use crate::group::protocol::{Coordinator, Event, ProcessId, REFUSAL_PERIOD};
+use crate::local::install_fork_handlers;
 
 /// A running orchestrator. It serves any number of jobs that know its secret, and stops once it
 /// has been dropped and their last process has gone.
