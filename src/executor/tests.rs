@@ -101,7 +101,8 @@ fn envelope() -> Envelope {
 fn host() -> [Arc<Segment>; 2] {
     let file = MemoryFile::create().unwrap();
     let ranks = vec![(NEIGHBOUR, 1), (OWN, 2)];
-    let map = |own| Segment::shared(file.handle().unwrap(), ranks.clone(), own, BYTES, 1).unwrap();
+    let handle = file.handle().unwrap();
+    let map = |own| Segment::shared(handle, ranks.clone(), own, BYTES, 1, Duration::MAX).unwrap();
     [NEIGHBOUR, OWN].map(map).map(Arc::new)
 }
 

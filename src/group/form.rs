@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::fallback::{self, Obstacle};
 use super::hooks;
@@ -63,7 +64,7 @@ impl Draft {
         let health = Arc::new(Health::new(roster.id, ranks, job_ranks, job.waits.clone()));
         let registration = membership.register(&roster, &health);
         let map = NodeMap::new(roster.workers(), &registration.infos);
-        let host = map_host(&roster, &map, own);
+        let host = map_host(&roster, &map, own, membership.answer_limit);
         Self { job, roster, own, health, registration: Some(registration), map: Some(map), host }
     }
 
@@ -167,7 +168,12 @@ pub(super) fn local_ranks(group: Arc<Group>) -> Vec<LocalRank> {
 }
 
 /// The segment of this node's host, if other nodes are there.
-fn map_host(roster: &Roster, map: &NodeMap, node: usize) -> Option<io::Result<Segment>> {
+fn map_host(
+    roster: &Roster,
+    map: &NodeMap,
+    node: usize,
+    answer_limit: Duration,
+) -> Option<io::Result<Segment>> {
     let workers = roster.workers();
     let (own, mut ranks) = (&workers.get(node)?.ranks, Vec::new());
     for Member { ranks: theirs, memory, .. } in map.neighbours(node).map(|other| &workers[other]) {
@@ -179,5 +185,6 @@ fn map_host(roster: &Roster, map: &NodeMap, node: usize) -> Option<io::Result<Se
         return None;
     }
     let file = workers[map.hosts[node]].memory?;
-    Some(Segment::shared(file, ranks, own[0], largest_message(roster.size()), map.channels))
+    let tile = largest_message(roster.size());
+    Some(Segment::shared(file, ranks, own[0], tile, map.channels, answer_limit))
 }

@@ -22,10 +22,12 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrAny,
 };
 
-use super::{Ticket, Token};
+use super::{Ticket, Token, Uninherited};
 
-/// How long either side waits for the other, which may be stopped.
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the owner waits on its socket at a time.
+const OWNER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a member asks again. The owner's death does not end a wait, but makes a request fail.
+const RETRY_PERIOD: Duration = Duration::from_millis(100);
 
 /// Hands the file to whoever has the ticket, until it is dropped.
 pub(super) struct Handover {
@@ -35,7 +37,7 @@ pub(super) struct Handover {
 
 struct Server {
     file: Arc<File>,
-    socket: UnixDatagram,
+    socket: Uninherited<UnixDatagram>,
     ticket: Ticket,
     is_stopped: AtomicBool,
 }
@@ -43,7 +45,7 @@ struct Server {
 impl Handover {
     pub fn start(file: Arc<File>) -> io::Result<Self> {
         let ticket = Ticket { name: random()?, request: random()?, reply: random()? };
-        let socket = bind(ticket.name)?;
+        let socket = bind(ticket.name, OWNER_TIMEOUT)?;
         let server = Arc::new(Server { file, socket, ticket, is_stopped: AtomicBool::new(false) });
         let serving = server.clone();
         let thread = thread::Builder::new().name("burn-ccl memory".into());
@@ -69,7 +71,7 @@ impl Server {
     fn run(&self) {
         while !self.is_stopped.load(Ordering::Acquire) {
             let mut password = Token::default();
-            match rustix::net::recvfrom(&self.socket, &mut password, RecvFlags::empty()) {
+            match rustix::net::recvfrom(&*self.socket, &mut password, RecvFlags::empty()) {
                 Ok((.., Some(member))) if password == self.ticket.request => {
                     // A member that gets no reply says so itself.
                     let _ = rustix::io::retry_on_intr(|| self.reply(&member));
@@ -86,24 +88,36 @@ impl Server {
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
         let payload = [IoSlice::new(&self.ticket.reply)];
-        rustix::net::sendmsg_addr(&self.socket, member, &payload, &mut control, SendFlags::empty())
+        rustix::net::sendmsg_addr(&*self.socket, member, &payload, &mut control, SendFlags::empty())
     }
 }
 
-/// Gets the file from its [`Handover`].
-pub(super) fn fetch(ticket: Ticket) -> io::Result<File> {
-    let socket = bind(random()?)?;
+/// Gets the file from its [`Handover`]. An owner that is stopped is awaited for about `limit`.
+pub(super) fn fetch(ticket: Ticket, limit: Duration) -> io::Result<File> {
+    let socket = bind(random()?, RETRY_PERIOD)?;
     socket.connect_addr(&address(ticket.name)?)?;
-    let deadline = Instant::now() + TIMEOUT;
-    until(deadline, &socket, || rustix::net::send(&socket, &ticket.request, SendFlags::empty()))?;
+    let start = Instant::now();
+    loop {
+        // A member that was itself stopped past the limit may still find its reply.
+        let is_last_try = start.elapsed() >= limit;
+        match ask(&socket, ticket) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            outcome => return outcome,
+        }
+        if is_last_try {
+            return Err(ErrorKind::TimedOut.into());
+        }
+    }
+}
 
+fn ask(socket: &UnixDatagram, ticket: Ticket) -> io::Result<File> {
+    socket.send(&ticket.request)?;
     let mut password = Token::default();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    until(deadline, &socket, || {
-        let payload = &mut [IoSliceMut::new(&mut password)];
-        rustix::net::recvmsg(&socket, payload, &mut control, RecvFlags::CMSG_CLOEXEC)
-    })?;
+    let payload = &mut [IoSliceMut::new(&mut password)];
+    rustix::net::recvmsg(socket, payload, &mut control, RecvFlags::CMSG_CLOEXEC)?;
     if password == ticket.reply
         && let Some(RecvAncillaryMessage::ScmRights(mut files)) = control.drain().next()
         && let Some(file) = files.next()
@@ -113,31 +127,11 @@ pub(super) fn fetch(ticket: Ticket) -> io::Result<File> {
     Err(io::Error::other("the reply lacks the descriptor or its password"))
 }
 
-/// Repeats a call that a signal has interrupted, with the time that is left.
-fn until<T>(
-    deadline: Instant,
-    socket: &UnixDatagram,
-    mut call: impl FnMut() -> Result<T, Errno>,
-) -> io::Result<T> {
-    loop {
-        // A process that was stopped past the deadline may still find its reply.
-        set_timeout(socket, (deadline - Instant::now()).max(Duration::from_millis(1)))?;
-        match call() {
-            Err(Errno::INTR) => {}
-            Err(Errno::AGAIN) => return Err(ErrorKind::TimedOut.into()),
-            outcome => return Ok(outcome?),
-        }
-    }
-}
-
-fn set_timeout(socket: &UnixDatagram, timeout: Duration) -> io::Result<()> {
+fn bind(name: Token, timeout: Duration) -> io::Result<Uninherited<UnixDatagram>> {
+    let socket = Uninherited::new(UnixDatagram::bind_addr(&address(name)?)?);
     socket.set_read_timeout(Some(timeout))?;
-    socket.set_write_timeout(Some(timeout))
-}
-
-fn bind(name: Token) -> io::Result<UnixDatagram> {
-    let socket = UnixDatagram::bind_addr(&address(name)?)?;
-    set_timeout(&socket, TIMEOUT).map(|()| socket)
+    socket.set_write_timeout(Some(timeout))?;
+    Ok(socket)
 }
 
 fn address(name: Token) -> io::Result<SocketAddr> {
@@ -156,22 +150,38 @@ mod tests {
 
     use super::*;
 
+    const LIMIT: Duration = Duration::from_secs(20);
+
     #[test]
     fn the_file_goes_only_to_the_ticket_and_only_while_it_is_offered() {
         let file = Arc::new(tempfile::tempfile().unwrap());
         let handover = Handover::start(file.clone()).unwrap();
         let ticket = handover.ticket();
-        let stranger = bind(random().unwrap()).unwrap();
+        let stranger = bind(random().unwrap(), LIMIT).unwrap();
         for guess in [&[][..], &ticket.name, &[0xff; 4096]] {
             stranger.send_to_addr(guess, &address(ticket.name).unwrap()).unwrap();
         }
         let inode = |file: &File| file.metadata().unwrap().ino();
-        assert_eq!(inode(&fetch(ticket).unwrap()), inode(&file));
+        assert_eq!(inode(&fetch(ticket, LIMIT).unwrap()), inode(&file));
         // Requests are served in order, so the stranger's replies would have come by now.
         stranger.set_nonblocking(true).unwrap();
         assert_eq!(stranger.recv(&mut [0; 16]).unwrap_err().kind(), ErrorKind::WouldBlock);
-        assert!(fetch(Ticket { reply: ticket.request, ..ticket }).is_err());
+        assert!(fetch(Ticket { reply: ticket.request, ..ticket }, LIMIT).is_err());
         drop(handover);
-        assert!(fetch(ticket).is_err());
+        assert!(fetch(ticket, LIMIT).is_err());
+    }
+
+    #[test]
+    fn a_silent_owner_is_awaited_until_the_limit_or_its_end() {
+        let ticket = Ticket { name: random().unwrap(), request: [1; _], reply: [2; _] };
+        let owner = bind(ticket.name, LIMIT).unwrap();
+        let member = thread::spawn(move || fetch(ticket, LIMIT));
+        owner.recv(&mut [0; 16]).unwrap();
+        assert_eq!(fetch(ticket, RETRY_PERIOD).unwrap_err().kind(), ErrorKind::TimedOut);
+
+        drop(owner);
+        let end = Instant::now();
+        assert_eq!(member.join().unwrap().unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        assert!(end.elapsed() < Duration::from_secs(1));
     }
 }

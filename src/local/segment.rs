@@ -5,6 +5,7 @@
 use std::cell::UnsafeCell;
 use std::io;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -86,11 +87,12 @@ impl Segment {
         own: Rank,
         tile: usize,
         channels: usize,
+        answer_limit: Duration,
     ) -> io::Result<Self> {
         let (ranks, processes): (Vec<_>, Vec<_>) =
             ranks.into_iter().map(|(rank, process)| (rank, process.into())).unzip();
         let layout = Layout { rank_count: ranks.len(), tile, channels };
-        let file = MemoryFile::open(file, Heap::file_bytes(layout.rank_count))?;
+        let file = MemoryFile::open(file, Heap::file_bytes(layout.rank_count), answer_limit)?;
         let map = file.map(0, layout.bytes())?;
         let position = ranks.binary_search(&own).expect("the rank is on its host");
         let (heap, own) = (Heap::new(file, position), processes[position]);

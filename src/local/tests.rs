@@ -1,6 +1,7 @@
 //! The link on real memory, one call at a time.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 
@@ -82,7 +83,9 @@ impl Loans {
         let ranks = vec![(Rank(0), first), (Rank(1), first), (Rank(2), second)];
         let [segment, other] = [0, 2].map(|own| {
             let handle = file.handle().unwrap();
-            Arc::new(Segment::shared(handle, ranks.clone(), Rank(own), BYTES, 1).unwrap())
+            let segment =
+                Segment::shared(handle, ranks.clone(), Rank(own), BYTES, 1, Duration::MAX);
+            Arc::new(segment.unwrap())
         });
         let buffer = Allocation::new(Some(&segment), 3 * BYTES).unwrap();
         let (mut lenders, mut borrower) = ([end(&segment, 0), end(&segment, 1)], end(&other, 2));

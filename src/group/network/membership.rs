@@ -34,6 +34,8 @@ pub(crate) struct Membership {
     registry: Arc<Registry>,
     /// Whether this node listens on loopback only.
     pub is_on_loopback: bool,
+    /// How long another process may take to answer.
+    pub answer_limit: Duration,
     encrypts: bool,
     call_timeout: Duration,
     has_left: AtomicBool,
@@ -126,6 +128,7 @@ impl Membership {
                 dialler,
                 registry: registry.clone(),
                 is_on_loopback: address.ip().to_canonical().is_loopback(),
+                answer_limit: limits.answer(),
                 encrypts: settings.encrypts,
                 call_timeout: settings.call_timeout,
                 has_left: AtomicBool::new(false),

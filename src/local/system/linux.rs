@@ -77,14 +77,14 @@ impl MemoryFile {
         })
     }
 
-    /// Opens the file, and makes it `bytes` long if nobody has yet.
-    pub fn open(handle: FileHandle, bytes: u64) -> io::Result<Self> {
+    /// Opens the file, and makes it `bytes` long if nobody has yet. Its owner has `limit` to answer.
+    pub fn open(handle: FileHandle, bytes: u64, limit: Duration) -> io::Result<Self> {
         // `/proc` comes first, since it works while the owner is stopped.
         let file = open_through_proc(handle).or_else(|error| {
-            check_announced(handover::fetch(handle.ticket.ok_or(error)?)?, handle)
+            check_announced(handover::fetch(handle.ticket.ok_or(error)?, limit)?, handle)
         })?;
         // Going past this limit would raise SIGXFSZ.
-        if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes) {
+        if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|most| most < bytes) {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         file.set_len(bytes)?;

@@ -23,7 +23,7 @@ impl MemoryFile {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub fn open(_: FileHandle, _: u64) -> io::Result<Self> {
+    pub fn open(_: FileHandle, _: u64, _: Duration) -> io::Result<Self> {
         Self::create()
     }
 
