@@ -15,22 +15,30 @@ pub(crate) struct VisibleGpus {
     files: BTreeSet<u64>,
     /// The entries of each of [`VARIABLES`].
     lists: [Vec<String>; 3],
+    has_choice: bool,
 }
 
 impl VisibleGpus {
     pub fn of_this_process() -> Self {
-        let values = VARIABLES.map(|name| std::env::var(name).unwrap_or_default());
-        Self::new(system::gpu_files(), values.each_ref().map(String::as_str))
+        let values = VARIABLES.map(|name| std::env::var(name).ok());
+        Self::new(system::gpu_files(), values.each_ref().map(Option::as_deref))
     }
 
     /// `values` are those of [`VARIABLES`].
-    pub fn new(files: BTreeSet<u64>, values: [&str; 3]) -> Self {
-        let entries = |value: &str| {
-            let entries: Vec<_> = value.split(',').map(|entry| entry.trim().to_owned()).collect();
-            // A list of one leaves its own backend no choice, and other backends ignore it.
-            if entries.len() > 1 { entries } else { Vec::new() }
-        };
-        Self { files, lists: values.map(entries) }
+    pub fn new(files: BTreeSet<u64>, values: [Option<&str>; 3]) -> Self {
+        let lists_several = |value: &&str| value.contains(',');
+        let has_choice = !files.is_empty() && values.iter().flatten().all(lists_several);
+        // A list of one leaves its own backend no choice, and other backends ignore it.
+        let lists = values.map(|value| {
+            let entries = value.filter(lists_several).into_iter().flat_map(|it| it.split(','));
+            entries.map(|entry| entry.trim().to_owned()).collect()
+        });
+        Self { files, lists, has_choice }
+    }
+
+    /// False for a process that seems to have no GPU, or is told which one to use.
+    pub fn has_choice(&self) -> bool {
+        self.has_choice
     }
 
     /// Whether two processes of one machine choose among the same GPUs.

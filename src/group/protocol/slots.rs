@@ -1,5 +1,8 @@
 //! Gives each rank a device slot: a number that it keeps for life, and that no other rank with the
 //! same GPUs holds. Whoever makes a roster decides, so newcomers and survivors agree.
+//!
+//! A rank with no choice of GPU must not use up the slot of one that has. It still gets a free slot,
+//! since it may see more than it seems to, as through Vulkan.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -18,6 +21,7 @@ pub fn assign<'a>(
     }
     let departed: Vec<_> = departed.iter().filter_map(|it| Some((it, info(it.node)?))).collect();
     for nodes in machines.values_mut() {
+        nodes.sort_by_key(|(_, info)| !info.gpus.has_choice());
         assign_on_machine(nodes, &departed);
     }
 }
@@ -44,9 +48,10 @@ fn assign_on_machine(nodes: &mut [(&mut Member, &NodeInfo)], departed: &[(&Membe
     }
 }
 
-/// The slots of those `nodes` that have the same GPUs as `own`.
+/// The slots that `own` must leave to `nodes`.
 fn held(nodes: &[(&mut Member, &NodeInfo)], own: &NodeInfo) -> BTreeSet<DeviceSlot> {
     let rivals = nodes.iter().filter(|(_, info)| info.gpus.overlaps(&own.gpus));
+    let rivals = rivals.filter(|(_, info)| info.gpus.has_choice() || !own.gpus.has_choice());
     rivals.flat_map(|(member, _)| member.slots.iter().copied()).collect()
 }
 

@@ -10,18 +10,18 @@ use crate::local::{HostId, VisibleGpus};
 struct Process {
     machine: &'static str,
     files: Range<u64>,
-    cuda_variable: &'static str,
+    cuda_variable: Option<&'static str>,
     ranks: u64,
 }
 
-const PLAIN: Process = Process { machine: "a", files: 0..8, cuda_variable: "", ranks: 1 };
+const PLAIN: Process = Process { machine: "a", files: 0..8, cuda_variable: None, ranks: 1 };
 
 fn with_files(files: Range<u64>) -> Process {
     Process { files, ..PLAIN }
 }
 
 fn with_variable(cuda_variable: &'static str) -> Process {
-    Process { cuda_variable, ..PLAIN }
+    Process { cuda_variable: Some(cuda_variable), ..PLAIN }
 }
 
 struct Job {
@@ -45,7 +45,7 @@ impl Job {
             let host_id = HostId { pid_namespace: id.0, ..HostId::named(machine.into()) };
             self.infos.push(NodeInfo {
                 launcher_rank: Some(launcher_rank),
-                gpus: VisibleGpus::new(files.collect(), [cuda_variable, "", ""]),
+                gpus: VisibleGpus::new(files.collect(), [cuda_variable, None, None]),
                 ..NodeInfo::described(id, host_id)
             });
             members.push(Member::new(id, (0..ranks).collect(), None));
@@ -71,15 +71,27 @@ fn ranks_that_see_the_same_gpus_take_turns() {
         (vec![threads.clone(), PLAIN, threads], &[0, 1, 2, 3, 4]),
         ([0..1, 1..2, 2..3].map(with_files).into(), &[0, 0, 0]),
         ([0..4, 4..8, 0..4, 4..8, 4..8].map(with_files).into(), &[0, 0, 1, 1, 2]),
-        ([0..0, 0..2, 0..8].map(with_files).into(), &[0, 1, 2]),
+        ([0..0, 0..2, 0..8].map(with_files).into(), &[2, 0, 1]),
         (["0,1", "2,3", "0, 1", "2,3"].map(with_variable).into(), &[0, 0, 1, 1]),
         (["0,1", "1,0"].map(with_variable).into(), &[0, 0]),
-        (["", "0,1", "0,1,2"].map(with_variable).into(), &[0, 1, 2]),
+        (vec![PLAIN, with_variable("0,1"), with_variable("0,1,2")], &[0, 1, 2]),
         // Any slot picks a rank's only CUDA device, and Vulkan still sees them all.
         (["0", "1", "2"].map(with_variable).into(), &[0, 1, 2]),
     ];
     for (case, (processes, expected)) in cases.into_iter().enumerate() {
         assert_eq!(Job::new(processes).slots(), expected, "case {case}");
+    }
+}
+
+#[test]
+fn a_rank_with_no_choice_of_gpu_uses_up_no_turn() {
+    let pair = with_variable("0,1");
+    for bystander in [with_files(0..0), with_variable(""), with_variable("2")] {
+        assert_eq!(Job::new([pair.clone(), bystander.clone(), pair.clone()]).slots(), [0, 2, 1]);
+
+        let mut job = Job::new([pair.clone(), bystander]);
+        job.replace(&[], [(2, pair.clone())]);
+        assert_eq!(job.slots(), [0, 1, 1]);
     }
 }
 
