@@ -91,7 +91,7 @@ pub enum Encryption {
     OtherKey,
 }
 
-/// For each rank: its offer, or why it cannot load NCCL.
+/// For each rank: its offer, or why it cannot use NCCL.
 pub type Offers = [Result<Offer, String>];
 
 pub type Choice = (Route, Reason);
@@ -219,8 +219,8 @@ impl Situation<'_> {
         let confined = offers.iter().position(|it| it.as_ref().is_ok_and(|it| it.is_confined));
         match confined.filter(|_| !self.topology.is_one_machine()) {
             Some(rank) => Err(format!(
-                "an earlier job of rank {rank}'s process has kept NCCL to loopback; set \
-                 NCCL_SOCKET_IFNAME"
+                "an earlier job of rank {rank}'s process has kept NCCL to loopback; give this \
+                 job processes of its own"
             )),
             None => Ok(()),
         }
@@ -237,7 +237,7 @@ impl Situation<'_> {
 }
 
 fn offer_of(offers: &Offers, rank: Rank) -> Result<&Offer, String> {
-    offers[rank.index()].as_ref().map_err(|cause| format!("{rank} cannot load NCCL: {cause}"))
+    offers[rank.index()].as_ref().map_err(|cause| format!("{rank} cannot use NCCL: {cause}"))
 }
 
 /// Whether `ranks` have NCCL, with the same key or none. NCCL would wait for one with another.

@@ -109,7 +109,7 @@ fn a_chosen_strategy_keeps_only_auto_from_nccl() {
 fn the_reason_names_the_rank_and_warns_of_what_was_lost() {
     let reason = |machines: Machines| machines.choose(Auto, true).unwrap().1;
     let missing = reason(machines(&[0, 0]).without_nccl(1));
-    assert_eq!(missing, Reason::fallback("rank 1 cannot load NCCL: no such file"));
+    assert_eq!(missing, Reason::fallback("rank 1 cannot use NCCL: no such file"));
 
     for has_rdma in [false, true] {
         let cluster = || machines(&[0, 0, 1]).with(&[2], |offer| offer.has_rdma = has_rdma);

@@ -68,7 +68,8 @@ impl Job {
             let mut command = Command::new(env::current_exe().unwrap());
             command.args(["device::selection::tests::rank", "--exact", "--ignored", "--nocapture"]);
             command.current_dir(&folder).stdout(Stdio::piped()).stderr(Stdio::piped());
-            command.env_clear().env("HOME", folder.path()).env("LD_LIBRARY_PATH", &libraries);
+            command.env_clear().env("LD_LIBRARY_PATH", &libraries);
+            command.env("NCCL_CONF_FILE", folder.path().join("nccl.conf"));
             command.envs([
                 ("BURN_CCL_ADDR", orchestrator.address().to_string()),
                 ("BURN_CCL_RANK", rank.to_string()),
@@ -114,6 +115,8 @@ pub struct Output {
     /// The route with its reason, or the error.
     pub outcome: String,
     pub nccl_calls: Vec<String>,
+    /// NCCL's, at the end, as `NET=Socket`.
+    pub variables: Vec<String>,
     pub warnings: String,
 }
 
@@ -128,6 +131,7 @@ impl Output {
         Self {
             outcome: after("outcome: ").next().unwrap(),
             nccl_calls: after("nccl: ").collect(),
+            variables: after("variable: NCCL_").collect(),
             warnings,
         }
     }

@@ -35,6 +35,9 @@ fn rank() {
         Ok(()) => println!("outcome: {}", comm.route().unwrap()),
         Err(error) => println!("outcome: {error}"),
     }
+    for (name, value) in std::env::vars().filter(|(name, _)| name != "NCCL_CONF_FILE") {
+        println!("variable: {name}={value}");
+    }
 }
 
 /// Also checks that all ranks have the same.
@@ -97,19 +100,58 @@ fn the_settings_choose_how_far_nccl_goes() {
 }
 
 #[test]
-fn the_users_variables_stand_in_the_environment_and_in_nccls_file() {
-    let ranks = Job::new("aa", Build::WithoutTls).with("NCCL_SOCKET_IFNAME", "mine").run();
-    assert!(ranks[0].calls("init")[0].ends_with(r#"interface "mine""#));
+fn a_key_comes_with_the_variables_that_keep_nccl_to_its_sockets() {
+    let ranks = Job::new("ab", Build::WithTls).with("NCCL_ENV_PLUGIN", "").run();
+    let expected = [
+        "SOCKET_IFNAME==lo",
+        "NET=Socket",
+        "MNNVL_ENABLE=0",
+        "ENV_PLUGIN=none",
+        "RUNTIME_CONNECT=0",
+    ];
+    assert_eq!(ranks[0].variables, expected);
+}
 
+#[test]
+fn a_sites_interface_stands_only_without_encryption() {
+    for (encrypt, interface) in [("on", "=lo"), ("off", "eth0")] {
+        let job = Job::new("aa", Build::WithoutTls).with("NCCL_SOCKET_IFNAME", "eth0");
+        let ranks = job.with("BURN_CCL_ENCRYPT", encrypt).run();
+        assert!(ranks[0].calls("init")[0].ends_with(&format!("interface {interface:?}")));
+    }
+}
+
+#[test]
+fn nccls_file_counts_like_the_environment() {
     let job = Job::new("aab", Build::WithTls);
-    std::fs::write(job.folder.path().join(".nccl.conf"), "NCCL_SOCKET_IFNAME=mine\nNCCL_NET=IB\n")
+    std::fs::write(job.folder.path().join("nccl.conf"), "NCCL_SOCKET_IFNAME=eth0\nNCCL_NET=IB\n")
         .unwrap();
     let ranks = job.run();
     assert!(
         outcome(&ranks).starts_with("NCCL within hosts") && outcome(&ranks).contains("NCCL_NET")
     );
-    // The stand-in does not read the file.
-    assert!(ranks[0].calls("init")[0].ends_with(r#"interface """#));
+    assert!(ranks[0].calls("init")[0].ends_with(r#"interface "=lo""#));
+}
+
+#[test]
+fn a_fixed_id_rules_out_nccl() {
+    let ranks = Job::new("aa", Build::WithoutTls).with("NCCL_COMM_ID", "localhost:1").run();
+    assert!(outcome(&ranks).starts_with("CUDA IPC (rank 0 cannot use NCCL: NCCL_COMM_ID"));
+    assert!(ranks.iter().all(|rank| rank.nccl_calls.is_empty()));
+}
+
+#[test]
+fn nccl_that_was_loaded_before_gets_no_key_and_stays_within_hosts() {
+    let ranks = Job::new("aab", Build::WithTls).with("LD_PRELOAD", "libnccl.so.2").run();
+    let outcome = outcome(&ranks);
+    assert!(outcome.starts_with("NCCL within hosts") && outcome.contains("loaded"), "{outcome}");
+    assert!(ranks.iter().all(|rank| rank.calls("key").is_empty()));
+}
+
+#[test]
+fn a_process_that_starts_no_communicator_keeps_its_environment() {
+    let ranks = Job::new("aab", Build::WithoutTls).run();
+    assert!(!ranks[0].variables.is_empty() && ranks[2].variables.is_empty(), "{ranks:#?}");
 }
 
 #[test]
@@ -119,7 +161,7 @@ fn the_user_hears_once_that_nccl_is_missing_or_too_old() {
     for (job, rank, cause) in [missing, old] {
         let ranks = job.with("TWO_GROUPS", "1").run();
         let outcome = outcome(&ranks);
-        assert!(outcome.starts_with(&format!("CUDA IPC ({rank} cannot load NCCL")), "{outcome}");
+        assert!(outcome.starts_with(&format!("CUDA IPC ({rank} cannot use NCCL")), "{outcome}");
         assert!(outcome.contains(cause), "{outcome}");
         let warnings = String::from_iter(ranks.iter().map(|rank| &*rank.warnings));
         assert_eq!(warnings.matches(outcome).count(), 1, "{warnings}");
