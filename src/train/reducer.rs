@@ -8,13 +8,13 @@ use burn::tensor::{DType, Tensor};
 use super::averaging::{Accumulation, Contribution, Gradients};
 use super::buckets::Buckets;
 use super::parameters::{Gradient, Parameter};
-use super::precision::{cast, scale, widen};
+use super::precision::{add, cast, scale};
 use super::roll_call::{Report, Tally, Verdict, roll_call};
 use crate::communicator::{Communicator, Handle};
 use crate::element::ReduceOperation::Max;
 use crate::error::Result;
 use crate::signature::digest;
-use crate::tensor::bucket::BucketMemory;
+use crate::tensor::bucket::{BucketMemory, zeros};
 
 pub struct GradientReducer {
     comm: Communicator,
@@ -94,7 +94,7 @@ impl GradientReducer {
         let term = scale(gradient, self.batch.expect("a batch has begun") / self.unit);
         self.is_used[position] = 1;
         self.gradients[position] = Some(match self.gradients[position].take() {
-            Some(earlier) => widen(earlier) + widen(term),
+            Some(earlier) => add(earlier, term),
             None => term,
         });
     }
@@ -126,7 +126,7 @@ impl GradientReducer {
 
     fn take_bucket(&mut self, number: usize) -> Contribution {
         let (parameters, positions) = (&self.buckets.parameters, &self.buckets.contents[number]);
-        let zeros = |it: &Parameter| Tensor::zeros([it.length()], (&it.device, it.dtype));
+        let unused = |it: &Parameter| zeros(it.length(), &it.device, it.dtype);
         let own = positions.iter().map(|&at| (&parameters[at], self.gradients[at].take()));
         let (gradients, weight) = if self.buckets.are_on_device {
             // The others' weights may not be known yet. The mean over this rank's samples fits the
@@ -136,7 +136,7 @@ impl GradientReducer {
                 Some(sum) => {
                     cast(scale(sum, to_mean), parameter.dtype).to_device(&parameter.device)
                 }
-                None => zeros(parameter),
+                None => unused(parameter),
             });
             let bucket = self.memory.pack(&self.comm, number, own.collect());
             for (index, &at) in positions.iter().enumerate() {
@@ -144,7 +144,8 @@ impl GradientReducer {
             }
             (Gradients::Packed(bucket.into()), self.report.weight)
         } else {
-            let own = own.map(|(parameter, gradient)| gradient.unwrap_or_else(|| zeros(parameter)));
+            let own =
+                own.map(|(parameter, gradient)| gradient.unwrap_or_else(|| unused(parameter)));
             (Gradients::Apart(own.collect()), self.unit)
         };
         let dtype = parameters[positions[0]].dtype;

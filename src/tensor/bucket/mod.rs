@@ -5,4 +5,4 @@ mod device;
 mod layout;
 
 pub use self::device::{BucketMemory, DeviceBucket};
-pub use self::layout::average_with_padding;
+pub use self::layout::{average_with_padding, zeros};

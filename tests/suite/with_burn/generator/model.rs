@@ -18,7 +18,8 @@ pub struct Model {
     /// Used for one sample in seven.
     rare: Linear,
     unused: Linear,
-    empty: Option<Param<Tensor<2>>>,
+    /// Nothing else has three dimensions. Burn's fusion drops what it joins with an empty tensor.
+    empty: Option<Param<Tensor<3>>>,
     half: Option<Param<Tensor<1>>>,
     /// Makes a GPU's bucket too large to be staged where there is another route.
     wide: Option<Param<Tensor<1>>>,
@@ -37,7 +38,7 @@ impl Model {
             rare: linear(WIDTH, 1),
             unused: linear(WIDTH, 1),
             empty: (program.has_empty_parameter)
-                .then(|| Param::from_tensor(Tensor::zeros([0, WIDTH], &device))),
+                .then(|| Param::from_tensor(Tensor::zeros([0, 2, 3], &device))),
             half: program.half_parameter.map(zeros),
             // It would dominate the norm of all gradients, and so hide the others.
             wide: (backend() != "cpu" && program.clipping != Clipping::WholeNorm)
