@@ -62,6 +62,13 @@ fn batches<B>(
     .fuse()
 }
 
+/// To be called before tensors go to Burn's threads for metrics and checkpoints. CubeCL makes another
+/// thread wait for a tensor's allocation, but not for a later write to it in place.
+pub fn finish_writes(device: &Device) {
+    // A device that has failed says so again when the tensor is read.
+    _ = device.sync();
+}
+
 impl<M: LearnerModel> Epochs<'_, M> {
     /// Mirrors Burn's own loop. One batch from each rank makes up one global batch.
     pub fn train(
@@ -127,7 +134,9 @@ impl<M: LearnerModel> Epochs<'_, M> {
                 open = Some(step);
             }
             // Reading an output waits for the device, so the step is queued first.
-            for item in self.items(&all, item)? {
+            let items = self.items(&all, item)?;
+            finish_writes(&self.device);
+            for item in items {
                 let rate = Some(self.replica.learner.lr_current());
                 let item = TrainingItem::new(item, progress.clone(), Some(iteration), rate);
                 self.report(LearnerEvent::ProcessedItem(item));
@@ -224,6 +233,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
         for (batch, _, progress) in batches(loader, interrupter.clone()) {
             iteration += 1;
             let output = InferenceStep::step(&model, batch);
+            finish_writes(&self.device);
             let item = TrainingItem::new(output, progress, Some(iteration), None);
             report(LearnerEvent::ProcessedItem(item));
         }

@@ -9,7 +9,7 @@ use burn::train::{
 };
 
 use super::division;
-use super::epoch::Epochs;
+use super::epoch::{Epochs, finish_writes};
 use super::metrics::GroupMetrics;
 use super::replica::Replica;
 use crate::communicator::Communicator;
@@ -89,6 +89,7 @@ impl<M: LearnerModel> Epochs<'_, M> {
             let TrainingComponents { checkpointer, early_stopping, event_store, .. } =
                 &mut self.components;
             if let Some(checkpointer) = checkpointer.as_mut().filter(|_| self.comm.rank() == 0) {
+                finish_writes(&self.device);
                 checkpointer.checkpoint(&self.replica.learner, epoch, event_store);
             }
             let is_done =

@@ -1,5 +1,6 @@
 //! A program under the `Learner`, with or without `data_parallel`.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -20,6 +21,11 @@ use crate::harness::Result;
 use crate::with_burn::learner::figure;
 use crate::with_burn::models::{Unbatched, weights};
 
+thread_local! {
+    /// On a GPU, the metrics of Burn's own loop may read an output before it has been written.
+    static IS_BURNS_LOOP: Cell<bool> = const { Cell::new(false) };
+}
+
 impl InferenceStep for Model {
     type Input = Vec<usize>;
     type Output = RegressionOutput;
@@ -27,6 +33,9 @@ impl InferenceStep for Model {
     fn step(&self, samples: Vec<usize>) -> RegressionOutput {
         let loss = self.loss(&samples);
         let nothing = Tensor::zeros([samples.len(), 1], &loss.device());
+        if IS_BURNS_LOOP.get() {
+            loss.device().sync().unwrap();
+        }
         RegressionOutput::new(loss, nothing.clone(), nothing)
     }
 }
@@ -65,6 +74,7 @@ fn loader(
 
 /// The weights, and then each epoch's losses as they were logged.
 pub fn fit(program: &Program, comm: Option<&Communicator>) -> Result<Vec<f32>> {
+    IS_BURNS_LOOP.set(comm.is_none_or(|comm| comm.size() == 1));
     let own_folder = tempfile::tempdir().unwrap();
     let mut folder: PathBuf = own_folder.path().into();
     if let Some(comm) = comm {
