@@ -3,11 +3,12 @@
 use burn::tensor::Tensor;
 use burn_ccl::ExecutionPlan;
 use burn_ccl::ReduceOperation::Sum;
+use serde_json::json;
 
 use crate::harness::{Links, config, form, in_parallel};
 use crate::observing::strategies_at;
 use crate::plans::STORED;
-use crate::with_burn::backend::device;
+use crate::with_burn::backend::{backend, device};
 use crate::with_burn::tensors::assert_same;
 
 #[test]
@@ -18,5 +19,8 @@ fn a_stored_plan_runs_on_tensors() {
         let ones = || Tensor::<1>::ones([777], &device());
         assert_same(executor.all_reduce(ones(), Sum).unwrap(), ones() * 2);
     });
-    assert_eq!(strategies_at(folder.path(), 1, 777 * 4), ["plan stored"]);
+    // On a GPU, the call on the device encloses that on the host, and has a route instead.
+    let expected =
+        if backend() == "cpu" { json!(["plan stored"]) } else { json!(["plan stored", null]) };
+    assert_eq!(json!(strategies_at(folder.path(), 1, 777 * 4)), expected);
 }
