@@ -84,11 +84,11 @@ impl TraceFile {
         folder: &Path,
         rank: Rank,
         group: u64,
-        generation: u64,
+        is_jobs_first: bool,
         clock_offset: i64,
     ) -> io::Result<Option<Arc<Self>>> {
         let (files, names) = &mut *FILES.lock();
-        let is_first = generation == 0 && names.insert(folder.join(rank.0.to_string()));
+        let is_first = is_jobs_first && names.insert(folder.join(rank.0.to_string()));
         let (suffix, pid) = match is_first {
             true => (String::new(), u64::from(rank.0) + 1),
             false => (

@@ -51,11 +51,11 @@ impl Meter {
         rank: Rank,
         folder: Option<&Path>,
         group: u64,
-        generation: u64,
+        is_jobs_first: bool,
         clock_offset: i64,
     ) -> Result<Self> {
         let create = |folder: &Path| {
-            TraceFile::create(folder, rank, group, generation, clock_offset).map_err(|error| {
+            TraceFile::create(folder, rank, group, is_jobs_first, clock_offset).map_err(|error| {
                 CollectiveError::system(format!("write a trace in {}", folder.display()), error)
             })
         };

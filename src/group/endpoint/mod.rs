@@ -64,12 +64,12 @@ impl Endpoint {
     pub(crate) fn new(LocalRank { group, thread }: LocalRank) -> Result<Arc<Self>> {
         let rank = group.threads.ranks()[thread];
         let folder = group.settings.trace.as_deref();
-        let meter =
-            Meter::new(rank, folder, group.id(), group.generation(), group.job.clock_offset)
-                .inspect_err(|error| {
-                    group.health.publish(Notice::Fault { from: 0, error: error.clone() });
-                    group.health.publish(Notice::left(rank, 0));
-                })?;
+        let is_jobs_first = group.generation() == 0 && !group.health.job_ranks.is_subgroup();
+        let meter = Meter::new(rank, folder, group.id(), is_jobs_first, group.job.clock_offset)
+            .inspect_err(|error| {
+                group.health.publish(Notice::Fault { from: 0, error: error.clone() });
+                group.health.publish(Notice::left(rank, 0));
+            })?;
         let health = group.health.clone();
         let fail_group = move |error| health.publish(Notice::Fault { from: 0, error });
         let endpoint = Arc::new_cyclic(|this: &Weak<Self>| Self {

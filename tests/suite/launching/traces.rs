@@ -1,4 +1,4 @@
-//! Traces of jobs that are started more than once.
+//! Traces of jobs that are started more than once, or have subgroups.
 
 use std::path::Path;
 
@@ -40,4 +40,26 @@ fn ranks_that_started_on_different_days_line_up_when_merged() {
     let merged = events(&folder.path().join("merged.json"));
     assert_eq!(merged[..2], merged[2..]);
     assert_eq!(merged[1]["ts"], 86_400_000_000.125);
+}
+
+#[test]
+#[ignore = "a rank of another test"]
+fn rank_that_splits() {
+    let comm = burn_ccl::Communicator::from_env().unwrap();
+    comm.split(comm.rank(), 0).unwrap().barrier().unwrap();
+}
+
+#[test]
+fn a_subgroup_leaves_the_traces_of_its_job_in_place() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut job = burn_ccl("run -n 2 --");
+    job.arg(std::env::current_exe().unwrap());
+    job.args(["launching::traces::rank_that_splits", "--exact", "--ignored"]);
+    succeed(job.env("BURN_CCL_TRACE", folder.path()));
+    let files = folder.path().read_dir().unwrap();
+    let mut names =
+        Vec::from_iter(files.map(|file| file.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    assert_eq!(names[2..], ["rank-0.json", "rank-1.json"], "{names:?}");
+    assert!(names[..2].iter().all(|name| name.starts_with("rank-0-group-")), "{names:?}");
 }
