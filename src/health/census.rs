@@ -6,6 +6,10 @@
 /// The system's number for a thread. Later threads have higher ones, until the numbers wrap around.
 pub type Tid = u32;
 
+/// How the names begin of our own threads, CubeCL's and those of NVIDIA's driver. They wake by
+/// themselves, but hold no rank of the user's.
+const LIBRARY_THREADS: [&str; 5] = ["burn-ccl ", "DSD-", "DSU-", "cuda-EvtHandlr", "cuda0"];
+
 pub struct Task {
     pub tid: Tid,
     pub is_librarys: bool,
@@ -28,10 +32,11 @@ pub fn tasks() -> Option<Vec<Task>> {
     let task = |entry: std::fs::DirEntry| {
         let read = |name| std::fs::read(entry.path().join(name)).ok();
         let call = String::from_utf8(read("syscall").unwrap_or_default()).ok()?;
+        // A thread that has just ended has no name.
+        let name = read("comm")?;
         Some(Task {
             tid: entry.file_name().to_str()?.parse().ok()?,
-            // A thread that has just ended has no name.
-            is_librarys: read("comm")?.starts_with(b"burn-ccl "),
+            is_librarys: LIBRARY_THREADS.iter().any(|start| name.starts_with(start.as_bytes())),
             is_parked: is_parking(&call),
         })
     };

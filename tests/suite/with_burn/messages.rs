@@ -156,3 +156,22 @@ fn a_send_receive_whose_tensor_nobody_takes_is_a_deadlock() {
         std::assert_matches!(outcome, Err(CollectiveError::Deadlock { .. }));
     }
 }
+
+#[test]
+#[ignore = "a rank of another test"]
+fn rank_that_sends_first() {
+    let comm = Communicator::from_env().unwrap();
+    let outcome = comm.send(Tensor::<1>::ones([LARGE], &device()), 1 - comm.rank());
+    assert_mentions(
+        &outcome,
+        &["rank 0 waits to send to rank 1", "rank 1 waits to send to rank 0"],
+    );
+    std::assert_matches!(outcome, Err(CollectiveError::Deadlock { .. }));
+}
+
+/// A GPU's runtime has threads that could be taken for ones that may yet receive.
+#[cfg(all(feature = "cli", target_os = "linux"))]
+#[test]
+fn processes_that_both_send_first_get_a_deadlock() {
+    crate::with_burn::routes::pass_on_each_route("with_burn::messages::rank_that_sends_first", 2);
+}
