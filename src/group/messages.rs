@@ -13,7 +13,7 @@ use super::endpoint::Endpoint;
 use super::state::Traffic;
 use super::unclaimed::OwnedPart;
 use crate::collective::Collective;
-use crate::element::{DataType, ReduceOperation};
+use crate::element::ReduceOperation;
 use crate::error::{CollectiveError, Result};
 use crate::executor::{
     Buffers, Call, CallSpec, Cut, Executor, Run, RunOptions, WaitContext, complete, complete_either,
@@ -41,32 +41,41 @@ impl Recipient for Option<(Signature, &mut [u8])> {
     }
 }
 
-/// The part of one byte that follows an offer of the values. Its recipient puts in 1 if it wants them
-/// sent after all, and that goes back to the sender.
-pub(crate) fn question() -> Signature {
-    Signature::new(Purpose::Message).with_op(ReduceOperation::Max).on(DataType::U8, &[1])
+/// The part that follows an offer of the values which have `signature`. It is one element, which its
+/// recipient sets to [`WANTED`] if they must be sent after all, and which goes back to the sender.
+#[cfg_attr(not(feature = "burn"), allow(dead_code))]
+pub(crate) fn question(signature: Signature) -> Signature {
+    signature.with_op(ReduceOperation::Max)
 }
 
+/// Above zero in every type.
+#[cfg_attr(not(feature = "burn"), allow(dead_code))]
+pub(crate) const WANTED: [u8; 8] = [0x3c; 8];
+
 /// Sends a message whose `parts` offer its values, and then the [`question`]. If the receiver wants
-/// them, `values` makes the last part. Call this [in a message](Endpoint::in_message).
+/// them, `values` makes the last part, of `bytes`. Call this [in a message](Endpoint::in_message).
 #[cfg(feature = "gpu")]
 pub(crate) fn send_offer(
     endpoint: &Endpoint,
     (parts, to): (&[Part], Rank),
-    values: impl FnOnce() -> Result<OwnedPart>,
+    (signature, bytes): (Signature, usize),
+    values: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<()> {
     let mut executor = endpoint.enter(Traffic::To(to))?;
     let mut transfer = Transfer::start(endpoint, Some(to))?;
     let send = || {
         transfer.run((parts, Some((&mut executor, to))), (&mut None, None))?;
-        let mut is_wanted = [0];
-        let ask = spec(question(), endpoint.rank(), 1).on(Buffers::in_place(&mut is_wanted));
+        let mut answer = vec![0; signature.data_type().map_or(1, |data_type| data_type.size())];
+        let ask = spec(question(signature), endpoint.rank(), answer.len());
+        let ask = ask.on(Buffers::in_place(&mut answer));
         transfer.finish(start(&mut executor, &ask, Algorithm::Ask(to)))?;
-        if is_wanted == [0] {
+        if answer.iter().all(|&byte| byte == 0) {
+            if let Some(event) = &mut transfer.event {
+                (event.signature, event.bytes) = (signature, bytes);
+            }
             return Ok(());
         }
-        let (signature, bytes) = values()?;
-        transfer.run((&[(signature, &bytes)], Some((&mut executor, to))), (&mut None, None))
+        transfer.run((&[(signature, &values()?)], Some((&mut executor, to))), (&mut None, None))
     };
     let outcome = send();
     transfer.end(endpoint, outcome)
@@ -233,7 +242,8 @@ impl<'a> Transfer<'a> {
             && let Some((signature, bytes)) = recipient.next_part()?
         {
             let spec = spec(signature, *from, bytes.len());
-            let (call, algorithm) = if signature == question() {
+            let is_question = signature.op().is_some();
+            let (call, algorithm) = if is_question {
                 (spec.on(Buffers::in_place(bytes)), Algorithm::Answer(*from))
             } else {
                 (spec.on(Buffers::apart(&[], bytes)), Algorithm::Receive(*from))

@@ -135,10 +135,8 @@ impl Catalog {
             Algorithm::Hierarchical { local, global } => {
                 format!("{local} within hosts, {global} between")
             }
-            Algorithm::Send(_)
-            | Algorithm::Receive(_)
-            | Algorithm::Ask(_)
-            | Algorithm::Answer(_) => name(Strategy::OneShot),
+            Algorithm::Send(_) | Algorithm::Receive(_) => name(Strategy::OneShot),
+            Algorithm::Ask(_) | Algorithm::Answer(_) => "on the device".into(),
             Algorithm::Aggregated { .. } => "servers".into(),
             Algorithm::Loaded(index) => format!("plan {}", self.plans[index].name()),
         }

@@ -18,7 +18,7 @@ use crate::communicator::Communicator;
 #[cfg(feature = "gpu")]
 use crate::device::{gpu::OfferedSend, on_callers_stream};
 use crate::error::Result;
-use crate::group::messages::{Part, Recipient, exchange, question};
+use crate::group::messages::{Part, Recipient, WANTED, exchange, question};
 #[cfg(feature = "gpu")]
 use crate::group::messages::{receive_beside, send_offer};
 use crate::group::{OwnedPart, values};
@@ -79,14 +79,12 @@ fn send_from_device(
     to: Rank,
 ) -> Result<()> {
     let description = Description::new(tensor.data_type(), tensor.shape());
-    let values = || {
-        let values = tensor.download(comm)?;
-        Ok((signature_of(&values), values.bytes().to_vec()))
-    };
+    let last_part = (description.sign(Signature::new(Purpose::Message)), description.bytes());
+    let values = || Ok(tensor.download(comm)?.bytes().to_vec());
     let header: Header = (description, Some(offered.offer.clone()));
     let outcome = values::Outgoing::new(&comm.endpoint, &header).and_then(|header| {
         let parts: Vec<_> = header.parts(Signature::new(Purpose::Message)).collect();
-        send_offer(&comm.endpoint, (&parts, to), values)
+        send_offer(&comm.endpoint, (&parts, to), last_part, values)
     });
     offered.end(outcome.is_ok());
     outcome
@@ -129,7 +127,7 @@ struct Incoming<'a, const D: usize, K> {
     sender: Rank,
     header: values::Incoming<'a>,
     /// To an offer: whether the values must be sent after all.
-    answer: Option<[u8; 1]>,
+    answer: Option<[u8; 8]>,
     /// With an empty tensor on the device.
     values: Option<(Flat, (Flat, Origin))>,
     kind: PhantomData<K>,
@@ -146,9 +144,10 @@ impl<const D: usize, K: Basic> Recipient for Incoming<'_, D, K> {
         let placeholder = Flat::placeholder::<D, K>(self.device, &description, self.comm)?;
         if let Some(offer) = offer.filter(|_| self.answer.is_none()) {
             let taken = placeholder.0.take_offer(&description, &offer, self.sender, self.comm)?;
-            let answer = self.answer.insert([taken.is_none().into()]);
+            let answer = self.answer.insert(if taken.is_some() { [0; 8] } else { WANTED });
             self.values = taken.map(|values| (values, placeholder));
-            return Ok(Some((question(), answer)));
+            let signature = question(description.sign(Signature::new(Purpose::Message)));
+            return Ok(Some((signature, &mut answer[..description.data_type.size()])));
         }
         let values = Flat::Host(HostTensor::allocate(&description, self.comm)?);
         match self.values.insert((values, placeholder)) {
