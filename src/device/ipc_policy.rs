@@ -3,22 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::agreement::DeviceId;
-use crate::executor::Cut;
 use crate::rank::Rank;
 use crate::strategies::Topology;
 
-/// Copies to the host and back take no kernel, and so no switch between processes.
-const LARGEST_STAGED: usize = 256 << 10;
 /// A refusal costs about as much as a small call, so this keeps a lasting one cheap.
 const LONGEST_PAUSE: u32 = 256;
-
-pub fn is_faster_staged(cut: Cut) -> bool {
-    match cut {
-        Cut::Whole(total) | Cut::Blocks { total, .. } => total <= LARGEST_STAGED,
-        // An all-to-all of uneven blocks has no total that all ranks know.
-        Cut::Ragged { total, .. } => (1..=LARGEST_STAGED).contains(&total),
-    }
-}
 
 /// The system may refuse one page, or lack memory for a moment. So calls try again, ever more rarely.
 #[derive(Default)]
@@ -61,7 +50,6 @@ pub fn other_devices_of_process(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::executor::Blocks;
     use crate::strategies::Location;
 
     #[test]
@@ -82,15 +70,6 @@ mod tests {
         assert_eq!(lasting[..6], [0, 1, 3, 6, 11, 20]);
         assert!(lasting.len() < 20 && lasting.last() > Some(&1700));
         assert!(tries(|call| call > 50).ends_with(&Vec::from_iter(100..2000)));
-    }
-
-    #[test]
-    fn only_calls_that_all_know_to_be_small_are_staged() {
-        let ragged = |total| Cut::Ragged { input: Blocks::Own(8), output: Blocks::Own(8), total };
-        assert!(
-            [Cut::Whole(4096), Cut::even(512, 8), ragged(4096)].into_iter().all(is_faster_staged)
-        );
-        assert!(![Cut::Whole(1 << 20), ragged(0)].into_iter().any(is_faster_staged));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use burn_ccl::train::DataParallel;
 use crate::harness::{Links, on_each};
 use crate::with_burn::backend::device;
 
-/// Around a view's alignment, and one that is too long to be staged where there is another route.
+/// Around a view's alignment, and a long one.
 const LENGTHS: [usize; 5] = [1, 127, 128, 129, 300_001];
 
 #[derive(Module, Debug)]

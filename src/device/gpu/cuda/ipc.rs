@@ -69,8 +69,10 @@ impl IpcRoute {
         })
     }
 
-    pub fn takes(&mut self, call: &DeviceCall) -> bool {
-        !ipc_policy::is_faster_staged(call.spec.cut) && self.retries.is_due()
+    /// Small calls come here too. On a shared H100, staging 4 KiB took twice as long, since every
+    /// process's small copy makes the device switch to it.
+    pub fn takes(&mut self) -> bool {
+        self.retries.is_due()
     }
 
     pub fn refusal(&self) -> Option<&Reason> {

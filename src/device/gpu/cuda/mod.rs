@@ -47,7 +47,7 @@ impl CudaRoute {
     /// Whether to try the route for this call, which is the same on every rank.
     pub fn takes(&mut self, call: &DeviceCall) -> bool {
         match self {
-            Self::Ipc(route) => route.takes(call),
+            Self::Ipc(route) => route.takes(),
             Self::Vendor(route) => route.takes(call),
         }
     }

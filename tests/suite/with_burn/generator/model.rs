@@ -21,7 +21,7 @@ pub struct Model {
     /// Nothing else has three dimensions. Burn's fusion drops what it joins with an empty tensor.
     empty: Option<Param<Tensor<3>>>,
     half: Option<Param<Tensor<1>>>,
-    /// Makes a GPU's bucket too large to be staged where there is another route.
+    /// Gives a GPU's bucket an odd length, and a share for every rank to reduce.
     wide: Option<Param<Tensor<1>>>,
     head: Linear,
 }
